@@ -11,6 +11,7 @@ V the vocabulary. "..." is (B, T), or (N,) for a flat run of tokens: the network
 import json
 import math
 import re
+import textwrap
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -169,10 +170,10 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rope: Rope | None, attend: Attend) -> Tensor:
         normed = self.attention_norm(x)
-        y: Tensor = x + self.attention(normed, rope, attend)
+        attended = x + self.attention(normed, rope, attend)
         if self.mlp_norm is not None:
-            normed = self.mlp_norm(x if self.parallel else y)
-        y = y + self.mlp(normed)
+            normed = self.mlp_norm(x if self.parallel else attended)
+        y: Tensor = attended + self.mlp(normed)
         return y
 
 
@@ -255,9 +256,10 @@ class Key:
             raise ValueError(f"{name} is missing")
         if value is None:
             return None
-        if type(value) is not self.kind and not (self.kind is float and type(value) is int):
+        kinds = (int, float) if self.kind is float else (self.kind,)
+        if type(value) not in kinds:
             raise ValueError(f"{name} must be of type {self.kind.__name__}, not {value!r}")
-        if self.kind in (int, float) and not (0 < value < math.inf or (value == 0 and self.may_be_zero)):
+        if int in kinds and not (0 < value < math.inf or (value == 0 and self.may_be_zero)):
             raise ValueError(f"{name} must be positive, not {value!r}")
         return value
 
@@ -389,6 +391,7 @@ MISTRAL = LLAMA | {
     "context_length": Key("max_position_embeddings", int, 131072),
     "n_kv_heads": Key("num_key_value_heads", int, 8),
     "window": Key("sliding_window", int, 4096),
+    "use_window": True,
 }
 QWEN = LLAMA | {
     "context_length": Key("max_position_embeddings", int, 32768),
@@ -448,7 +451,7 @@ def make_config(raw: Json, family: Family) -> Config:
         raise ValueError(f"the activation {settings.get('activation')!r} is not supported")
 
     if "rope_theta" in family.settings:
-        theta, fraction = settings.pop("rope_theta", 10000), settings.pop("rope_fraction", 1.0)
+        theta, fraction = settings.pop("rope_theta", 10000), settings.pop("rope_fraction", None)
         settings["rope_frequencies"] = rope_frequencies(raw, theta, fraction, settings["head_dim"])
 
     layers = range(settings["n_layers"])
@@ -456,17 +459,19 @@ def make_config(raw: Json, family: Family) -> Config:
     kinds = settings.pop("layer_types", ["full_attention" if i < first else "sliding_attention" for i in layers])
     if len(kinds) != len(layers) or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
         raise ValueError("layer_types must say full_attention or sliding_attention for each layer")
-    if settings.pop("use_window", "use_window" not in family.settings) and "window" in settings:
+    if settings.pop("use_window", False) and "window" in settings:
         settings["windowed_layers"] = tuple(i for i in layers if kinds[i] == "sliding_attention")
     return Config(**settings)
 
 
-def rope_frequencies(raw: Json, theta: float, fraction: float, head_dim: int) -> tuple[float, ...]:
+def rope_frequencies(raw: Json, theta: float, fraction: float | None, head_dim: int) -> tuple[float, ...]:
     """How fast each pair of channels turns. Newer configs keep everything about RoPE in one dict, which wins."""
     rope = Key("rope_scaling", dict, None).read(raw) or Key("rope_parameters", dict, None).read(raw) or {}
     theta = Key("rope_theta", float, None).read(rope) or theta
-    fraction = Key("partial_rotary_factor", float, None).read(rope) or fraction
-    channels = int(head_dim * fraction)
+    stated_fraction = Key("partial_rotary_factor", float, None).read(rope)
+    if fraction is None and stated_fraction not in (None, 1):
+        raise ValueError("partial_rotary_factor is not supported in a family that turns whole heads")
+    channels = int(head_dim * (stated_fraction or fraction or 1))
     if channels % 2 or not 0 < channels <= head_dim:
         raise ValueError(f"RoPE turns pairs of channels, so it cannot turn {channels} of a head's {head_dim}")
     frequencies = 1 / theta ** (torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels)
@@ -599,7 +604,7 @@ class Weights:
 
 
 def damaged(path: Path, error: Exception) -> ValueError:
-    cause = "it holds something other than tensors" if "weights_only" in str(error) else first_line(error)
+    cause = "it holds something other than tensors" if "weights_only" in str(error) else gist(error)
     return ValueError(f"cannot read {path} ({cause}); if it is cut short or corrupt, delete it and download it again")
 
 
@@ -664,10 +669,10 @@ def find_checkpoint(name: str | Path) -> Path:
         return folder
     if folder.is_file():
         raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json and the weights")
-    if isinstance(name, Path) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+    if isinstance(name, Path) or not is_hub_name(name):
         raise FileNotFoundError(f"no folder {str(name)!r}; give a folder, or a Hub name such as openai-community/gpt2")
 
-    from huggingface_hub import errors, try_to_load_from_cache  # slow to import, and folders do without it
+    from huggingface_hub import errors, try_to_load_from_cache
 
     cached = [try_to_load_from_cache(name, file) for file in MAIN_FILES]  # a path, "known not to exist", or None
     if isinstance(cached[0], str) and None not in cached:
@@ -681,11 +686,22 @@ def find_checkpoint(name: str | Path) -> Path:
     except errors.RepositoryNotFoundError as error:
         cure = "check the name, or run `hf auth login` if it is private"
         raise FileNotFoundError(f"{name} is neither a folder nor a model on the Hub; {cure}") from error
-    except ValueError:
+    except ValueError:  # the model was refused, and the message says why
         raise
     except Exception as error:  # the Hub's HTTP client has errors of its own
         cure = "check the name, the network and the disk, or give a local folder"
-        raise OSError(f"cannot download {name} ({first_line(error)}); {cure}") from error
+        raise OSError(f"cannot download {name} ({gist(error)}); {cure}") from error
+
+
+def is_hub_name(name: str) -> bool:
+    # huggingface_hub is slow to import, and loading a folder does without it.
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
 
 
 def download(name: str) -> Path:
@@ -767,7 +783,7 @@ def parse_devices(device: str | torch.device | None) -> list[torch.device]:
             probe.item()
         except Exception as error:  # each backend has its own way of saying that it is absent
             cure = "choose one that this machine has, such as cpu, cuda, cuda:1 or mps"
-            raise ValueError(f"cannot use the device {name!r} ({first_line(error)}); {cure}") from error
+            raise ValueError(f"cannot use the device {name!r} ({gist(error)}); {cure}") from error
         devices.append(probe.device)
     return devices
 
@@ -785,6 +801,6 @@ def default_dtype(raw: Json, family: Family, device: torch.device) -> torch.dtyp
     return DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), torch.float32)
 
 
-def first_line(error: Exception) -> str:
-    """The gist of another library's error: its first sentence."""
-    return str(error).strip().split("\n")[0].split(". ")[0] or type(error).__name__
+def gist(error: Exception) -> str:
+    """The first sentence of another library's error."""
+    return textwrap.shorten(re.split(r"\n|\. ", str(error).strip())[0], 120) or type(error).__name__

@@ -55,6 +55,7 @@ def tiny_reference(family="llama", **config_overrides):
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.dim() == 2:
+            noise -= noise.mean(0) + noise.mean(1, keepdim=True)  # or GELU's positive mean favours a few tokens
             parameter.data = noise * 1.5 / config.hidden_size**0.5
         else:
             parameter.data = 0.1 * noise if name.endswith("bias") else 1 + 0.2 * noise
