@@ -1,0 +1,154 @@
+"""JSON numbers within bounds, as a grammar of digits.
+
+Two numbers with equally many digits compare as their texts do. So a range splits by its first digit:
+
+    357..812   =   3, then 57..99   |   4 to 7, then 00..99   |   8, then 00..12
+
+A decimal is the same with a point in it. Its text is read back as the nearest float, so its bounds are first moved to
+the outermost floats that pass: rounding keeps order, and cannot then carry a text across.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING or not __package__:
+    import constrain as c
+else:
+    from . import constrain as c
+
+WHOLE_DIGITS = 24  # before the point, unless the bounds need more. With a cap, a model cannot write 9s for ever
+FRACTION_DIGITS = 20  # after it: enough for any float that Python prints without an exponent
+EXPONENTS = [*range(-307, -4), *range(16, 308)]  # those that Python prints, short of overflow and underflow
+
+
+def digit(first: int, last: int) -> c.Node:
+    return c.Symbol(c.span(ord("0") + first, ord("0") + last))
+
+
+DIGIT, POINT, MINUS = digit(0, 9), c.literal("."), c.literal("-")
+FRACTION = c.Sequence([POINT, c.Repeat(DIGIT, 1, FRACTION_DIGITS)])
+
+
+@dataclass(frozen=True)
+class Bound:
+    value: float  # or an int, which stays exact
+    is_exclusive: bool = False
+
+    def least_integer(self) -> int:
+        return math.floor(self.value) + 1 if self.is_exclusive else math.ceil(self.value)
+
+    def least_float(self) -> float:
+        nearest = float(min(max(self.value, -sys.float_info.max), sys.float_info.max))
+        passes = nearest > self.value if self.is_exclusive else nearest >= self.value
+        return nearest if passes else math.nextafter(nearest, math.inf)
+
+
+@lru_cache(maxsize=4096)
+def between(low: str, high: str) -> c.Node:
+    """The digits from low to high, which have the same length. Zeros at the end of a fraction may be left out."""
+    if not low:
+        return c.EMPTY
+    if low[0] == ".":
+        return c.Sequence([POINT, fraction_between(low[1:], high[1:])])
+    if not low.strip("0.") and not high.strip("9."):
+        whole, point, _ = low.partition(".")
+        return c.Sequence([c.Repeat(DIGIT, len(whole), len(whole)), FRACTION if point else c.EMPTY])
+    return c.Choice([c.Sequence([first, between(*rest)]) for first, rest in split(low, high)])
+
+
+@lru_cache(maxsize=4096)
+def fraction_between(low: str, high: str) -> c.Node:
+    if not low.strip("0") and not high.strip("9"):
+        return c.Repeat(DIGIT, 1, len(low))
+    options: list[c.Node] = []
+    for first, (rest_low, rest_high) in split(low, high):
+        may_stop = not rest_low.strip("0")
+        options.append(c.Sequence([first, c.Repeat(fraction_between(rest_low, rest_high), 0 if may_stop else 1, 1)]))
+    return c.Choice(options)
+
+
+def split(low: str, high: str) -> list[tuple[c.Node, tuple[str, str]]]:
+    """The first digits, each with the range of the rest."""
+    first, last = int(low[0]), int(high[0])
+    if first == last:
+        return [(digit(first, last), (low[1:], high[1:]))]
+    zeros, nines = ("".join(ch if ch == "." else fill for ch in low[1:]) for fill in "09")
+    middle = [(digit(first + 1, last - 1), (zeros, nines))] if last - first > 1 else []
+    return [(digit(first, first), (low[1:], nines)), *middle, (digit(last, last), (zeros, high[1:]))]
+
+
+def unsigned(low: int, high: int, decimals: int) -> c.Node:
+    """The texts of low..high, in units of the last decimal place."""
+
+    def text(number: int) -> str:
+        digits = str(number).zfill(decimals + 1)
+        return f"{digits[:-decimals]}.{digits[-decimals:]}" if decimals else digits
+
+    def n_whole(number: int) -> int:
+        return max(len(str(number)) - decimals, 1)
+
+    if low > high:
+        return c.NOTHING
+    fewest = n_whole(low)
+    high = min(high, 10 ** (max(WHOLE_DIGITS, fewest + 1) + decimals) - 1)
+    most = n_whole(high)
+    if fewest == most:
+        return between(text(low), text(high))
+    shortest = between(text(low), text(10 ** (fewest + decimals) - 1))
+    middle = c.Sequence([digit(1, 9), c.Repeat(DIGIT, fewest, most - 2), FRACTION if decimals else c.EMPTY])
+    return c.Choice([shortest, middle, between(text(10 ** (most - 1 + decimals)), text(high))])
+
+
+def signed(low: int, high: int, decimals: int) -> c.Node:
+    least_negative = 0 if decimals and low < 0 else 1  # there is a -0.0, but no -0
+    negative = unsigned(max(-high, least_negative), -low, decimals)
+    return c.Choice([unsigned(max(low, 0), high, decimals), c.Sequence([MINUS, negative])])
+
+
+def scientific(low: float, high: float) -> c.Node:
+    """Positive numbers such as 2.5e+30, for each exponent with which all of them lie in the range."""
+    exponents = [e for e in EXPONENTS if low <= float(f"1e{e}") and float(f"1e{e + 1}") <= high]
+    options: list[c.Node] = []
+    for sign, sizes in (("-", [-e for e in exponents if e < 0]), ("+", [e for e in exponents if e > 0])):
+        if sizes:
+            one_digit = c.Sequence([digit(0, 0), unsigned(min(sizes), min(max(sizes), 9), 0)])
+            size = c.Choice([one_digit, unsigned(max(min(sizes), 10), max(sizes), 0)])
+            options.append(c.Sequence([c.literal(f"e{sign}"), size]))
+    return c.Sequence([digit(1, 9), c.Repeat(FRACTION, 0, 1), c.Choice(options)])
+
+
+@lru_cache(maxsize=256)
+def integers(lower: tuple[Bound, ...], upper: tuple[Bound, ...]) -> c.Node:
+    """The integers above all the lower bounds, whose negatives are above all the (negated) upper bounds."""
+    largest = int(sys.float_info.max)
+    low, negated_high = (max([-largest, *(bound.least_integer() for bound in bounds)]) for bounds in (lower, upper))
+    return signed(low, -negated_high, 0) if low <= -negated_high else c.NOTHING
+
+
+@lru_cache(maxsize=256)
+def floats(lower: tuple[Bound, ...], upper: tuple[Bound, ...]) -> c.Node:
+    """The same for numbers with a point or an exponent."""
+    largest = sys.float_info.max
+    low, negated_high = (max([-largest, *(bound.least_float() for bound in bounds)]) for bounds in (lower, upper))
+    high = -negated_high
+    if low > high:
+        return c.NOTHING
+    unit = 10**FRACTION_DIGITS
+    decimals = signed(math.ceil(Fraction(repr(low)) * unit), math.floor(Fraction(repr(high)) * unit), FRACTION_DIGITS)
+    ends = [c.literal(repr(end + 0.0)) for end in (low, high) if "e" in repr(end)]  # a range may hold little else
+    return c.Choice([decimals, scientific(low, high), c.Sequence([MINUS, scientific(-high, -low)]), *ends])
+
+
+def multiples(divisor: int) -> c.Node:
+    """Integers that the divisor divides. A state is the remainder of the digits so far."""
+    remainders = [c.Junction(is_final=remainder == 0) for remainder in range(divisor)]
+    digits = [digit(d, d) for d in range(10)]
+    for remainder, junction in enumerate(remainders):
+        junction.edges = [(digits[d], remainders[(10 * remainder + d) % divisor]) for d in range(10)]
+    return c.Sequence([c.Repeat(MINUS, 0, 1), remainders[0]])
