@@ -1,0 +1,234 @@
+"""Results on their way to --output. One mechanism gives input order, resume and several ranks:
+
+    out.jsonl.journal/rank0-5f3a9c01.jsonl    a header, then a line for each prompt, as it finishes
+                      rank1-77b2e6d4.jsonl    each rank of each run has a journal of its own
+    out.jsonl                                 all journals merged in order, once every prompt is in one
+
+docs/jobs.md defines the format. Journals of every released version must stay readable.
+"""
+
+import filecmp
+import hashlib
+import json
+import os
+import shutil
+from array import array
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from .ranks import Rank, leave, lock, meet
+from .results import json_line, row_hash
+
+if TYPE_CHECKING or __package__ == "jobs":
+    from request import OPTIONS
+else:
+    from ..request import OPTIONS
+
+FORMAT, VERSION = "nanobatch journal", 1
+Json = dict[str, Any]
+
+
+@dataclass
+class Journal:
+    output: Path
+    rank: Rank
+    hashes: "array[int]"  # of each prompt
+    header: Json
+    files: ExitStack  # closes what the job has opened
+    done: bytearray  # 1 for each prompt that an earlier run finished
+    stale: list[Path] = field(default_factory=list)  # journals that --overwrite will remove
+    file: IO[bytes] | None = None  # this rank's own journal, once the job has begun
+
+    @property
+    def folder(self) -> Path:
+        return self.output.with_name(self.output.name + ".journal")
+
+    def paths(self) -> list[Path]:
+        return sorted(self.folder.glob("rank*.jsonl"))
+
+    def is_mine(self, index: int) -> bool:
+        return index % self.rank.of == self.rank.number and not self.done[index]
+
+    def pick_up(self) -> None:
+        """Learn from earlier runs' journals what is done already."""
+        for path in self.paths():
+            self.adopt(path)
+        for index, _ in self.entries():
+            self.done[index] = 1
+
+    def adopt(self, path: Path) -> None:
+        """Refuse a journal of another job, and take the seed from one of this job."""
+        theirs = read_header(path)
+        if change := first_change(theirs, self.header):
+            raise ValueError(f"cannot join the job in {self.folder}: {change}; undo that, or use --overwrite")
+        self.header = theirs
+
+    def begin(self, drawn_seed: int | None) -> int:
+        """Meet the other ranks and start this rank's journal. Returns the job's seed."""
+        if self.rank.number == 0:
+            for path in self.stale:
+                path.unlink()
+        seed = drawn_seed if self.header["seed"] is None else self.header["seed"]
+        path = meet(self.folder, self.rank, json_line(self.header | {"seed": seed}).encode())
+        self.adopt(path)
+        if self.rank.number != 0:
+            self.files.enter_context(lock(self.folder, first=False))
+        self.file = self.files.enter_context(path.open("ab"))
+        return int(self.header["seed"])
+
+    def append(self, index: int, results: list[Json]) -> None:
+        """One line holds all samples of a prompt, so a prompt is either there or not."""
+        assert self.file is not None
+        self.file.write(json_line({"index": index, "hash": f"{self.hashes[index]:016x}", "results": results}).encode())
+        self.file.flush()
+
+    def entries(self) -> Iterator[tuple[int, list[Json]]]:
+        """Each finished prompt's index and results. A torn or damaged line is a prompt that is still to do."""
+        for path in self.paths():
+            with path.open("rb") as file:
+                for line in file:
+                    with suppress(ValueError, LookupError, TypeError):  # the header ends here too
+                        entry = json.loads(line)
+                        if line.endswith(b"\n") and int(entry["hash"], 16) == self.hashes[entry["index"]]:
+                            yield entry["index"], entry["results"]
+
+    def finish(self) -> int | None:
+        """The last rank to finish writes the output, and returns how many results in it failed."""
+        assert self.file is not None
+        self.file.close()  # other hosts see all of a file only once it is closed
+        if not leave(Path(self.file.name)):
+            return None
+        merged = self.folder / "merged"
+        try:
+            failures = self.merge_into(merged)
+            if self.output.exists():
+                if not self.header["overwrite"] and not filecmp.cmp(merged, self.output, shallow=False):
+                    raise FileExistsError(f"{self.output} has appeared since the job began; move it away")
+                shutil.copymode(self.output, merged)
+            merged.replace(self.output)
+        finally:
+            merged.unlink(missing_ok=True)
+        for path in self.paths():
+            path.unlink()
+        return failures
+
+    def merge_into(self, path: Path) -> int:
+        """Sort without holding the results: one pass measures each prompt's lines, the next puts them in place."""
+        sizes, failures = array("Q", [0]) * len(self.hashes), 0
+        for index, results in self.entries():
+            sizes[index] = sizes[index] or len(as_lines(results))
+        if 0 in sizes:
+            raise OSError(f"row {sizes.index(0)} is missing from the journals in {self.folder}")
+        starts = array("Q", accumulate(sizes, initial=0))
+        with path.open("wb") as file:
+            for index, results in self.entries():
+                if sizes[index]:  # were a prompt there twice, the first would count in both passes
+                    sizes[index] = 0
+                    file.seek(starts[index])
+                    file.write(as_lines(results))
+                    failures += sum(result["finish_reason"] == "error" for result in results)
+            file.flush()
+            os.fsync(file.fileno())  # the journals are about to go
+        return failures
+
+    def tidy(self) -> None:
+        """Without journals, the folder has no more use."""
+        with suppress(OSError):
+            if not self.paths():
+                for path in [self.folder / "lock", *self.folder.glob("*.waiting"), *self.folder.glob("running/*")]:
+                    path.unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    (self.folder / "running").rmdir()
+                self.files.close()
+                self.folder.rmdir()
+
+
+@contextmanager
+def open_journal(output: Path, rank: Rank, hashes: "array[int]", job: Json, resume: bool) -> Iterator[Journal]:
+    """Claim the output and check it against what is there. Nothing is changed or lost before `begin`."""
+    digest = hashlib.sha256()
+    for value in hashes:
+        digest.update(value.to_bytes(8))
+    header = {"format": FORMAT, "version": VERSION, **job, "rows": len(hashes), "prompts": digest.hexdigest()}
+    with ExitStack() as files:
+        journal = Journal(output, rank, hashes, json.loads(json_line(header)), files, bytearray(len(hashes)))
+        if rank.number == 0:
+            journal.folder.mkdir(exist_ok=True)
+            files.enter_context(lock(journal.folder, first=True))
+        try:
+            if resume:
+                journal.pick_up()
+            elif job["overwrite"]:
+                journal.stale = journal.paths()
+            elif journal.paths():
+                raise FileExistsError(f"{journal.folder} holds an unfinished job; add --resume, or --overwrite")
+            elif output.exists():
+                raise FileExistsError(f"{output} exists; add --overwrite to replace it, or choose another --output")
+            yield journal
+        finally:
+            if rank.number == 0 or journal.file:
+                journal.tidy()
+
+
+def read_header(path: Path) -> Json:
+    with path.open("rb") as file, suppress(ValueError, LookupError, TypeError):
+        header: Json = json.loads(file.readline())
+        if (header["format"], header["version"]) == (FORMAT, VERSION):
+            return header
+    raise ValueError(f"{path} is damaged, or is from a newer nanobatch; upgrade, or remove it to do its rows again")
+
+
+def first_change(old: Json, new: Json) -> str | None:
+    """What makes `new` another job than `old`."""
+    if old["prompts"] != new["prompts"]:
+        return f"the prompts have changed ({old['rows']} rows then, {new['rows']} now)"
+    pairs = {name: (old[name], new[name]) for name in ("model", "dtype", "quantize", "template")}
+    if new["seed"] is not None:
+        pairs["seed"] = old["seed"], new["seed"]
+    for name, value in new["options"].items():  # an option that is newer than the journal had its default
+        pairs[name] = old["options"].get(name, OPTIONS[name].default), value
+    for name, (then, now) in pairs.items():
+        if json_line(then) != json_line(now):  # as text, because the order of a schema's keys matters
+            then, now = ("not given" if value is None else f"{value!r:.60}" for value in (then, now))
+            return f"--{name.replace('_', '-')} was {then} and is now {now}"
+    return None
+
+
+def as_lines(results: list[Json]) -> bytes:
+    return "".join(map(json_line, results)).encode()
+
+
+def check_finished(output: Path, hashes: "array[int]") -> int:
+    """For --resume without a journal: make sure that the output answers these prompts, and count its failures."""
+    seen, failures = 0, 0
+    with output.open("rb") as file, suppress(ValueError, LookupError, TypeError):
+        for result in map(json.loads, file):
+            seen += result["sample"] == 0
+            failures += result["finish_reason"] == "error"
+            if result["index"] != seen - 1 or row_hash(result["input"]) != hashes[seen - 1]:
+                break
+        else:
+            if seen == len(hashes):
+                return failures
+    raise FileExistsError(f"{output} does not answer these prompts, and has no journal to resume; use --overwrite")
+
+
+def model_identity(name: str) -> str:
+    """A Hub model is its name. A folder may be moved, or trained into, so it is known by samples of its files."""
+    folder = Path(name).expanduser()
+    if not name or not folder.is_dir():
+        return name
+    digest = hashlib.sha256()
+    for path in sorted(
+        [*folder.glob("config.json"), *folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    ):
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for part in range(64):
+                file.seek(size * part // 64)
+                digest.update(file.read(4096))
+    return f"folder:{digest.hexdigest()[:16]}"

@@ -1,0 +1,86 @@
+"""A stand-in for the model, for tests of the command line. As a script it is the command, with this backend.
+
+Its text shows what it was asked, seed included, and like the engine it finishes prompts out of order.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+import warnings
+from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from jobs.cli import Backend, run_command
+from request import Result
+
+
+def answer(request):
+    error = request.error or ("too long" if request.prompt == "FAIL" else None)
+    if error:
+        warnings.warn(f"row {request.index} failed: {error}", stacklevel=1)
+        return [Result(request.index, sample, None, "error", error=error) for sample in range(request.n)]
+    results = []
+    for sample in range(request.n):
+        draw = random.Random(f"{request.seed} {request.index} {sample}").random() if request.temperature else ""
+        seed = request.seed if request.temperature else None
+        results.append(Result(request.index, sample, f"<{request.prompt}>{draw}", "stop", [1], [2], 1, 1, seed=seed))
+    return results
+
+
+class Fake:
+    """Call it with flags to run the command. `before(request)` runs ahead of each answer, to make trouble."""
+
+    def __init__(self, before=None, answer=answer, chat_model=False):
+        self.before, self.answer, self.chat_model = before, answer, chat_model
+        self.loads, self.requests, self.closed = [], [], False
+
+    def __call__(self, *flags):
+        return run_command([str(flag) for flag in flags], self.start)
+
+    def start(self, name, **settings):
+        self.loads.append({"name": name, **settings})
+        return Backend(SimpleNamespace(has_chat_template=self.chat_model), self.run, self.stream)
+
+    def run(self, requests):
+        requests = iter(requests)
+        try:
+            while batch := list(islice(requests, 4)):
+                for request in reversed(batch):
+                    if self.before:
+                        self.before(request)
+                    self.requests.append(request)
+                    yield self.answer(request)
+        finally:
+            self.closed = True
+
+    def stream(self, request):
+        [result] = self.answer(request)
+        if result.error:
+            raise ValueError(result.error)
+        yield from result.text
+        return [result]
+
+    @property
+    def indices(self):
+        return sorted(request.index for request in self.requests)
+
+
+def read_results(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return [json.loads(line, parse_constant=refuse) for line in text.splitlines()]
+
+
+def die_at(index):
+    return lambda request: request.index == index and os.kill(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    sys.exit(Fake(before=die_at(int(os.environ.get("DIE_AT", -1))))(*sys.argv[1:]))
