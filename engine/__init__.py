@@ -1,0 +1,15 @@
+"""The fast loop. It writes the same text as generate_batch, but computes no padding and leaves no seat empty.
+
+callers.py    Engine: futures, threads and streams around the scheduler
+scheduler.py  which rows run in the next step, and the step itself
+paged.py      the cache: pages of keys and values that rows borrow, share and give back
+attention.py  attention straight from those pages
+kernels.py    faster linear layers, beside the model rather than in it
+quantize.py   int8 and int4 linear layers
+beam.py       beam search
+memory.py     how much memory there is to spend
+"""
+
+from .callers import Engine
+
+__all__ = ["Engine"]

@@ -1,0 +1,66 @@
+"""How much memory there is to spend, and how to tell that it has run out."""
+
+import math
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+# A container's limit, its use, and the part of that use which is only cached files; for cgroups v2 and v1.
+CGROUP_FILES = [
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+]
+
+
+def parse_size(size: object) -> int:
+    """Bytes, from a number or from text such as "500MB" or "4GiB"."""
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) ?([kmgt]i?|)b?", str(size).strip().lower())
+    if not match or not 1 <= (amount := float(match[1]) * UNITS[match[2]]) < math.inf:
+        raise ValueError(f"max_memory must be a size such as 500MB or 4GiB, or a number of bytes, not {size!r}")
+    return int(amount)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":  # what PyTorch has reserved but not handed out is ours too
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + spare
+    return free_host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's ranks share the host
+
+
+def free_host_memory(root: Path = Path("/")) -> int:
+    """The least of what the machine has free and what each cgroup around this process still allows."""
+    try:
+        free = field_of(root / "proc/meminfo", "MemAvailable") * 1024
+    except (OSError, ValueError):  # not Linux: guess that half of the memory is free
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else 4 * 2**30
+    groups = {Path(".")}
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[-1].lstrip("/"))
+            groups |= {group, *group.parents}
+    for group in groups:
+        for mount, limit, usage, cached in CGROUP_FILES:
+            folder = root / "sys/fs/cgroup" / mount / group
+            with suppress(OSError, ValueError):  # no such group, or its limit is "max"
+                used = int((folder / usage).read_text()) - field_of(folder / "memory.stat", cached)
+                free = min(free, int((folder / limit).read_text()) - used)
+    return max(free, 0)
+
+
+def field_of(path: Path, name: str) -> int:
+    match = re.search(rf"^{name}:?\s+(\d+)", path.read_text(), re.MULTILINE)
+    if not match:
+        raise ValueError(f"{path} has no {name}")
+    return int(match[1])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA has an exception of its own; the CPU and MPS allocators raise a plain RuntimeError."""
+    by_wording = isinstance(error, RuntimeError) and re.search(
+        "out of memory|(can't|cannot) allocate", str(error), re.I
+    )
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(by_wording)

@@ -1,0 +1,102 @@
+"""The engine's cache: keys and values in pages, and for each row a table of its pages.
+
+    pages    0 [a shared prefix] 1 [rest of A...    ] 2 [free           ] 3 [rest of B.......]
+    tables   A: 0 1      B: 0 3
+
+Rows of any length fit side by side, a finished row's pages serve the next one, and rows that begin alike
+point at the same pages. A shared page is never written to: the row that needs to gets a copy first.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING or __package__ == "engine":
+    from model import Transformer
+    from row import Row
+else:
+    from ..model import Transformer
+    from ..row import Row
+
+PAGE = 64  # positions in a page
+
+
+def pages_for(n_tokens: int) -> int:
+    return -(-n_tokens // PAGE)
+
+
+class PagedCache:
+    def __init__(self, model: Transformer, max_bytes: int) -> None:
+        config = model.config
+        # For each layer (pages, 2, KV, PAGE * D): keys, then values. attention.py says how each is laid out.
+        shape = (0, 2, config.n_kv_heads, PAGE * config.head_dim)
+        self.layers = [block.get_parameter("attention_norm.weight").new_empty(shape) for block in model.blocks]
+        self.page_bytes = sum(layer.shape[1:].numel() * layer.element_size() for layer in self.layers)
+        self.max_pages = max_bytes // self.page_bytes
+        self.tables: dict[Row, list[int]] = {}
+        self.users: list[int] = []  # for each page, how many tables hold it
+        self.free: list[int] = []
+
+    @property
+    def available(self) -> int:
+        """Pages that are free, or that the cache may still grow by."""
+        return len(self.free) + self.max_pages - len(self.users)
+
+    def must_copy(self, row: Row) -> bool:
+        return row.n_cached % PAGE > 0 and self.users[self.tables[row][row.n_cached // PAGE]] > 1
+
+    def needs(self, row: Row, n_tokens: int) -> int:
+        """How many pages `reserve` would take."""
+        return pages_for(n_tokens) - len(self.tables.get(row, [])) + self.must_copy(row)
+
+    def reserve(self, row: Row, n_tokens: int) -> None:
+        """Give the row pages of its own to write to, from n_cached up to n_tokens."""
+        self.grow(self.needs(row, n_tokens) - len(self.free))
+        table = self.tables.setdefault(row, [])
+        if self.must_copy(row):
+            shared = table[row.n_cached // PAGE]
+            table[row.n_cached // PAGE] = self.take(copy_of=shared)
+            self.users[shared] -= 1
+        while len(table) < pages_for(n_tokens):
+            table.append(self.take())
+
+    def take(self, copy_of: int | None = None) -> int:
+        page = self.free.pop()
+        self.users[page] = 1
+        for layer in self.layers:
+            # Unwritten places are read and then masked, but no mask hides a NaN that was left in the memory.
+            layer[page] = 0 if copy_of is None else layer[copy_of]
+        return page
+
+    def share(self, donor: Row, row: Row, n_tokens: int) -> None:
+        """Let a row without pages start from the donor's first n_tokens."""
+        self.tables[row] = self.tables[donor][: pages_for(n_tokens)]
+        row.n_cached = n_tokens
+        for page in self.tables[row]:
+            self.users[page] += 1
+
+    def release(self, row: Row) -> None:
+        """Take a row's pages back. If it runs again, it computes its tokens afresh."""
+        row.n_cached = 0
+        for page in self.tables.pop(row, []):
+            self.users[page] -= 1
+            if self.users[page] == 0:
+                self.free.append(page)
+
+    def grow(self, missing: int) -> None:
+        """Add at least `missing` pages. Doubling keeps the copying rare; if that is too much, add just enough."""
+        if missing <= 0:
+            return
+        size = len(self.users)
+        try:
+            self.resize(min(max(size + missing, 2 * size), self.max_pages))
+        except RuntimeError:
+            self.resize(size + missing)
+
+    def resize(self, n_pages: int) -> None:
+        size = len(self.users)
+        for i, old in enumerate(self.layers):  # a layer at a time, so that only one exists twice
+            self.layers[i] = torch.empty(n_pages, *old.shape[1:], dtype=old.dtype, device=old.device)
+            self.layers[i][:size] = old[:size]
+        self.users += [0] * (n_pages - size)
+        self.free[:0] = reversed(range(size, n_pages))  # taken last, as memory is slow at its first touch
