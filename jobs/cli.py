@@ -73,8 +73,8 @@ def run_command(argv: Sequence[str] | None, start: Start) -> int:
     try:
         with one_line_warnings(), sigterm_as_interrupt():
             return 1 if run_job(parse_flags(argv), start) else 0
-    except SystemExit:  # after --help
-        return 0
+    except SystemExit as exit:  # after --help
+        return int(exit.code or 0)
     except KeyboardInterrupt as error:
         say(explained("interrupted", error))
         return 143 if error.args == (signal.SIGTERM,) else 130

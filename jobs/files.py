@@ -142,12 +142,14 @@ def read_json_array(file: IO[str]) -> Iterator[Record]:
     drop(0)
     drop(len("["))
     while not text.startswith("]"):
+        if len(text) < 1024:  # the first half of a number would pass for a whole one
+            text += file.read(4096)
         try:
             value, end = decoder.raw_decode(text)
         except (ValueError, RecursionError) as error:
-            if len(text) > MAX_RECORD:
+            if len(text) >= MAX_RECORD:
                 raise ValueError(f"line {line}: not valid JSON, or longer than {MAX_RECORD:,} characters") from None
-            if more := file.read(len(text) + 4096):  # perhaps the item has not all been read yet
+            if more := file.read(min(len(text) + 1, MAX_RECORD - len(text))):  # perhaps the item goes on
                 text += more
                 continue
             raise ValueError(f"line {line + getattr(error, 'lineno', 1) - 1}: {json_fault(error)}") from None

@@ -64,7 +64,7 @@ class Journal:
         """Refuse a journal of another job, and take the seed from one of this job."""
         theirs = read_header(path)
         if change := first_change(theirs, self.header):
-            raise ValueError(f"cannot join the job in {self.folder}: {change}; undo that, or use --overwrite")
+            raise ValueError(f"{self.folder} is from another job: {change}; undo that, or use --overwrite")
         self.header = theirs
 
     def begin(self, drawn_seed: int | None) -> int:

@@ -56,8 +56,8 @@ class Prompts:
         row = typed_row(record.data) if self.is_table else record.data
         if all(row.get(key) is None for key in PROMPT_KEYS):
             names = f"{', '.join(record.data):.300}" or "none"
-            where = f"the header (the first line) names: {names}" if self.is_table else f"its keys are: {names}"
-            raise ValueError(f"the row's `prompt` is missing or empty; {where}; fill it in, or use --template")
+            where = f"the columns, by the file's first line, are {names}" if self.is_table else f"the keys are {names}"
+            raise ValueError(f"`prompt` is missing or empty ({where}); supply it, or make it with --template")
         return row
 
     def survey(self) -> None:
@@ -118,7 +118,7 @@ def open_prompts(path: str | None, texts: list[str], kind: str | None, template:
             prompts = Prompts(name, read, template, is_table=reader is read_table)
             prompts.survey()
         except UnicodeError:
-            raise ValueError(f"{name} is cut off or is not all {file.encoding}; save it again as UTF-8") from None
+            raise ValueError(f"{name} begins as UTF-16 or UTF-32, but is damaged; save it again as UTF-8") from None
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         yield prompts
@@ -129,7 +129,7 @@ def choose_reader(head: str, kind: str | None, extension: str) -> Reader:
     first, _, rest = head.strip().partition("\n")
     first = first.strip()
     if kind is None:
-        is_json = re.match(r'\s*(\{\s*"|\[\s*[{"])', head)
+        is_json = re.fullmatch(r'\{\s*".*\}', first) or re.match(r'\s*\[\s*(\{\s*"|".*"\s*[,\]])', head)
         seems = "jsonl" if is_json else "csv" if looks_like_header(first) else "txt"
         kind = {"ndjson": "jsonl"}.get(extension, extension if extension in FORMATS else seems)
         if kind == "txt" and seems != "txt":

@@ -71,6 +71,8 @@ def meet(folder: Path, rank: Rank, header: bytes) -> Path:
             asking.touch()  # again and again, as rank 0 begins by clearing away old questions
     finally:
         asking.unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()  # it is empty only if rank 0 never came
     return journal
 
 

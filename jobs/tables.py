@@ -117,8 +117,8 @@ def column_names(header: Record) -> list[str]:
 def with_names(row: Record, names: list[str]) -> Record:
     cells = row.data
     if len(cells) < len(names) or any(cells[len(names) :]):
-        fault = f"{len(cells)} cells, but the header (the first line) names {len(names)}: {', '.join(names):.200}"
-        return Record(row.line, cells, f"{fault}; put a cell that holds the separator in double quotes")
+        fault = f"{len(cells)} cells, but the header has {len(names)} ({', '.join(names):.200})"
+        return Record(row.line, cells, f"{fault}; keep nothing above it, and quote cells that hold the separator")
     return Record(row.line, dict(zip(names, cells, strict=False)))
 
 

@@ -8,7 +8,6 @@ import os
 import random
 import signal
 import sys
-import warnings
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,13 +16,13 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from jobs.cli import Backend, run_command
+from report import warn_of_results
 from request import Result
 
 
 def answer(request):
     error = request.error or ("too long" if request.prompt == "FAIL" else None)
     if error:
-        warnings.warn(f"row {request.index} failed: {error}", stacklevel=1)
         return [Result(request.index, sample, None, "error", error=error) for sample in range(request.n)]
     results = []
     for sample in range(request.n):
@@ -55,7 +54,9 @@ class Fake:
                     if self.before:
                         self.before(request)
                     self.requests.append(request)
-                    yield self.answer(request)
+                    results = self.answer(request)
+                    warn_of_results(request, results, set())
+                    yield results
         finally:
             self.closed = True
 
