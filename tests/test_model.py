@@ -21,8 +21,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import model as model_module
+from generate import generate, generate_batch
 from kvcache import KVCache
 from model import default_dtype, find_checkpoint, load_model, read_config
+from tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parent.parent
 IDS = torch.randint(3, 300, (2, 40), generator=torch.Generator().manual_seed(0))  # longer than the tiny windows
@@ -610,3 +612,44 @@ def test_real_log_probabilities_match_transformers(real):
     ids = torch.tensor([tokenizer.encode(" ".join(PROMPTS))])
     tolerance = 0.02 if reference.config.model_type == "gpt_neox" else 1e-3  # Pythia's logits are near 1,000
     assert_close(model(ids).log_softmax(-1), reference(ids).logits.log_softmax(-1), atol=tolerance, rtol=0)
+
+
+# ------------------------------------------------------------------------------------------ greedy text, both loops
+
+
+def assert_same_greedy_tokens(model, tokenizer, reference, prompts, max_new_tokens):
+    """Both loops, given all the prompts at once, against transformers given one at a time. Returns the tokens."""
+    settings = transformers.GenerationConfig(
+        do_sample=False,
+        max_new_tokens=max_new_tokens,
+        eos_token_id=sorted(tokenizer.eos_ids),
+        pad_token_id=min(tokenizer.eos_ids),
+        suppress_tokens=list(range(len(tokenizer.token_bytes), model.config.vocab_size)) or None,  # spare ids
+    )
+    expected = []
+    for prompt in prompts:
+        ids = torch.tensor([prompt])
+        output = reference.generate(ids, settings, attention_mask=torch.ones_like(ids))
+        expected.append(output[0, len(prompt) :].tolist())
+    for loop in (generate_batch, generate):
+        results = loop(model, tokenizer, [{"prompt_ids": ids} for ids in prompts], max_new_tokens=max_new_tokens)
+        assert [result.token_ids for result in results] == expected, loop.__name__
+    return expected
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_tokens_match_transformers(family_folder, family):
+    # The rows cross the sliding window (8) and the ends of the engine's pages (64), and two share a whole page.
+    long = IDS.flatten().tolist()
+    prompts = [long[:1], long[5:12], long[20:70], long[:64], long[:70], long * 2]
+    model, tokenizer = load(family_folder(family)), load_tokenizer(family_folder(family))
+    tokens = assert_same_greedy_tokens(model, tokenizer, tiny_reference(family), prompts, 36)
+    assert len({token for row in tokens for token in row}) > 30  # a model that repeats itself would prove little
+
+
+def test_real_greedy_text_matches_transformers(real):
+    model, tokenizer, reference = real
+    prompts = [tokenizer.encode(prompt) for prompt in PROMPTS]
+    if tokenizer.has_chat_template:
+        prompts.append(tokenizer.encode_chat([{"role": "user", "content": "What is 2 + 2?"}]))
+    assert all(assert_same_greedy_tokens(model, tokenizer, reference, prompts, 12))
