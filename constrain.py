@@ -34,10 +34,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_CHARACTERS = 100_000  # in a regex, and in the shortest text of any part of a grammar
-MAX_CHOICES = 50_000
+MAX_CHOICES = 20_000
 MAX_GROUP_DEPTH = 100
+MAX_CLASSES = 300  # different ones in a regex
 MAX_THREADS = 100_000  # in one state
-MAX_MASK_THREADS = 400_000  # in all the new states that one mask needs
+MAX_MASK_THREADS = 150_000  # in all the new states that one mask needs, beyond those that the grammar's size explains
+MAX_TABLE_WORDS = 4_000_000  # then a guide starts its table of states afresh
 MAX_STACK = 400  # a thread this deep takes the shortest way on, so that JSON stays shallow enough to parse
 
 Key = TypeVar("Key")
@@ -111,6 +113,9 @@ def literal(text: str) -> Node:
 @lru_cache(maxsize=512)
 def utf8(characters: int) -> Node:
     """The bytes of any one of these characters. Overlong forms and surrogates are left out."""
+    last = characters.bit_length() - 1
+    if characters > 0 and characters == 1 << last and last < 0x110000 and not 0xD800 <= last <= 0xDFFF:
+        return literal(chr(last))
     ascii_part = Symbol(characters & span(0, 0x7F))
     return Choice([ascii_part, _beyond_ascii(characters >> 0x80)]) if characters >> 0x80 else ascii_part
 
@@ -301,39 +306,42 @@ class Automaton:
     def shortest_way(self, frame: Frame) -> Thread:
         return min(self.unfold(frame), key=lambda way: [self.lengths[node] for node, _, _ in way])
 
-    def moves(self, state: State) -> Moves:
-        """Unfold every thread until it has a symbol on top, then group the threads by that symbol."""
-        if known := self._moves.get(state):
-            return known
-        after: dict[int, list[Thread]] = defaultdict(list)
-        todo, seen = list(state), set()
+    def unfold_all(self, state: State) -> list[Thread]:
+        """Unfold the threads until each has a Symbol or a Text on top, or is empty because the text is complete."""
+        ready, todo = [], list(state)
+        room_seen: dict[tuple[Thread, Node, int], float] = {}
         while todo:
             thread = todo.pop()
-            if thread in seen:
-                continue
-            seen.add(thread)
-            if len(seen) > MAX_THREADS:
-                raise ValueError(
-                    f"the constraint is too ambiguous: a state is past the limit of {MAX_THREADS:,} ways on"
-                )
-            if not thread:
+            if not thread or isinstance(thread[-1][0], Symbol | Text):
+                ready.append(thread)
                 continue
             below, top = thread[:-1], thread[-1]
-            node, at, _ = top
-            if isinstance(node, Symbol):
+            node, at, room = top
+            if room_seen.get((below, node, at), -1) >= room:  # nothing new, as after an empty turn of `(a?)*`
+                continue
+            room_seen[below, node, at] = room
+            ways = self.unfold(top) if len(thread) < MAX_STACK else [self.shortest_way(top)]
+            todo += [below + way for way in ways]
+            if len(room_seen) + len(ready) + len(todo) > MAX_THREADS:
+                raise ValueError(f"the constraint is too ambiguous: past the limit of {MAX_THREADS:,} ways to go on")
+        self.work += len(room_seen) + len(ready)
+        return ready
+
+    def moves(self, state: State) -> Moves:
+        if known := self._moves.get(state):
+            return known
+        threads = self.unfold_all(state)
+        after: dict[int, list[Thread]] = defaultdict(list)
+        for thread in filter(None, threads):
+            below, (node, at, _) = thread[:-1], thread[-1]
+            if isinstance(node, Text):
+                rest = ((node, at + 1, 0),) if at + 1 < len(node.symbols) else ()
+                after[1 << node.symbols[at]].append(below + rest)
+            elif isinstance(node, Symbol):
                 after[node.members & self.alphabet].append(below)
-            elif isinstance(node, Text):
-                after[1 << node.symbols[at]].append(
-                    (*below, (node, at + 1, 0)) if at + 1 < len(node.symbols) else below
-                )
-            elif len(thread) < MAX_STACK:
-                todo += [below + way for way in self.unfold(top)]
-            else:
-                todo.append(below + self.shortest_way(top))
-        self.work += len(seen)
         edges = [(symbols, without_redundant(threads)) for symbols, threads in partition(after)]
         size = sum(len(thread) + 4 for _, target in edges for thread in target)
-        return self._moves.keep(state, Moves(() in seen, edges), size + 1)
+        return self._moves.keep(state, Moves(() in threads, edges), size + 1)
 
     def read(self, state: State, symbols: Iterable[int]) -> State:
         """The state after these symbols; DEAD if they do not fit."""
@@ -424,12 +432,18 @@ def parse_regex(pattern: str) -> Any:
         raise ValueError(f"its groups nest deeper than the limit of {MAX_GROUP_DEPTH}") from None
 
 
+def anchor_of(item: Any) -> str | None:
+    return str(item[1]) if str(item[0]) == "AT" else None
+
+
 @dataclass
 class Regex:
     """Translates parsed regexes to nodes."""
 
     spell: Callable[[int], Node]  # how to write one character of a set
     exact: bool = False  # also take what we prefer not to write: digits beyond ASCII, and a newline after `$`
+    spelled: dict[tuple[Any, int], Node] = field(default_factory=dict)
+    n_classes: int = 0
 
     def translate(self, parsed: Any, before: Node, after: Node) -> Node:
         """`before` and `after` match the text around the pattern, except where an anchor forbids any."""
@@ -439,10 +453,10 @@ class Regex:
         """`before` is None where the items do not start the pattern, and `after` where they do not end it."""
         if depth > MAX_GROUP_DEPTH:
             raise ValueError(f"its groups nest deeper than the limit of {MAX_GROUP_DEPTH}")
-        while before and items and str(items[0][1]) in ("AT_BEGINNING", "AT_BEGINNING_STRING"):
+        while before and items and anchor_of(items[0]) in ("AT_BEGINNING", "AT_BEGINNING_STRING"):
             before, items = EMPTY, items[1:]
-        while after and items and str(items[-1][1]) in ("AT_END", "AT_END_STRING"):
-            takes_newline = self.exact and str(items[-1][1]) == "AT_END"
+        while after and items and anchor_of(items[-1]) in ("AT_END", "AT_END_STRING"):
+            takes_newline = self.exact and after is not EMPTY and anchor_of(items[-1]) == "AT_END"
             after, items = Repeat(self.spell(1 << ord("\n")), 0, 1) if takes_newline else EMPTY, items[:-1]
         if self.exact and flags & re.MULTILINE:
             raise ValueError("the flag (?m) is not supported here")
@@ -470,20 +484,27 @@ class Regex:
             least = least if body.getwidth()[0] else 0  # a body that can be empty needs no counting up
             node = Repeat(node, least, math.inf if most == re_parser.MAXREPEAT else most)
         elif operator in ("LITERAL", "NOT_LITERAL", "ANY", "IN"):
-            node = self.spell(
-                characters_of((item[0], tuple(argument)) if operator == "IN" else item, flags, self.exact)
-            )
+            node = self.character((item[0], tuple(argument)) if operator == "IN" else item, flags)
         else:
             raise ValueError(f"{UNSUPPORTED.get(operator, operator)} is not supported")
         parts = [part for part in (before, node, after) if part and part is not EMPTY]
         return parts[0] if len(parts) == 1 else Sequence(parts)
+
+    def character(self, item: Any, flags: int) -> Node:
+        if (item, flags) not in self.spelled:
+            self.n_classes += str(item[0]) != "LITERAL"
+            if self.n_classes > MAX_CLASSES:
+                raise ValueError(f"it is past the limit of {MAX_CLASSES} different character classes")
+            self.spelled[item, flags] = self.spell(characters_of(item, flags, self.exact))
+        return self.spelled[item, flags]
 
 
 @lru_cache(maxsize=512)
 def characters_of(item: Any, flags: int, exact: bool) -> int:
     """The characters that a parsed literal, dot or class matches."""
     operator, argument = str(item[0]), item[1]
-    if flags & re.IGNORECASE:  # the rules of case have corners, so ask `re` where the flag makes a difference
+    if flags & re.IGNORECASE and (operator != "LITERAL" or chr(argument) in _cased()):
+        # The rules of case have corners, so ask `re` where the flag makes a difference.
         characters = characters_of(item, flags & ~re.IGNORECASE, exact)
         with_flag, without = (set(_finder(item, f).findall(_cased())) for f in (flags, flags & ~re.IGNORECASE))
         return characters ^ sum(1 << ord(character) for character in with_flag ^ without)
@@ -542,6 +563,7 @@ class Vocabulary:
         # Where two tokens have the same bytes, the earlier is a byte fallback that the model rarely sees.
         self.ids = {piece: token for token, piece in enumerate(pieces) if piece}
         self.sorted_pieces = sorted(self.ids)
+        self.reach = {piece[:2]: len(piece) for piece in sorted(self.ids, key=len)}  # the longest with this start
         self.lengths = np.array([len(piece) for piece in pieces])
         self.longest = int(self.lengths.max(initial=0))
 
@@ -570,7 +592,7 @@ class Vocabulary:
         """Tokens for the text, by longest match; None if that gets stuck."""
         tokens, start = [], 0
         while start < len(text):
-            end = min(len(text), start + self.longest)
+            end = min(len(text), start + self.reach.get(text[start : start + 2], 1))
             while text[start:end] not in self.ids:
                 end -= 1
                 if end <= start:
@@ -619,7 +641,7 @@ class Table:
 
     def walk(self, state: State, vocabulary: Vocabulary) -> NDArray[np.int32]:
         """The number of the state after each token. One level of the trie is one look-up for all of its nodes."""
-        work_limit = self.automaton.work + MAX_MASK_THREADS
+        work_limit = self.automaton.work + MAX_MASK_THREADS + 30 * len(self.automaton.lengths)
         reached = np.zeros(vocabulary.n_nodes, np.int32)
         reached[0], start = self.number(state), 1
         for parents, last_bytes in vocabulary.levels:
@@ -719,7 +741,7 @@ class Guide:
 
     def _walk(self, state: State) -> tuple[NDArray[np.int32], list[State]]:
         with self._table_lock:
-            if self._table.size > 4_000_000:
+            if self._table.size > MAX_TABLE_WORDS:
                 self._table = Table(self.automaton)
             return self._table.walk(state, self.vocabulary), self._table.states
 
@@ -792,8 +814,20 @@ class Guide:
         return b"".join([self._frame_ending(node, at) for node, at, _ in reversed(thread)])
 
     def _frame_ending(self, node: Node, at: int) -> bytes:
-        if (known := self._endings.get((node, at))) is not None:
-            return known
+        chain = []  # a run of optional keys is a long chain of choices that all end alike: follow it only once
+        while (text := self._endings.get((node, at))) is None and isinstance(node, Choice | Sequence):
+            if len(way := self.automaton.shortest_way((node, at, 0))) != 1:
+                break
+            chain.append((node, at))
+            [(node, at, _)] = way
+        if text is None:
+            text = self._shortest_text(node, at)
+            self._endings.keep((node, at), text, len(text) + 100)
+        for link in chain:
+            self._endings.keep(link, text, 100)
+        return text
+
+    def _shortest_text(self, node: Node, at: int) -> bytes:
         text = bytearray()
         stack: list[Frame] = [(node, at, math.inf)]  # if any way fits the room, the shortest does
         while stack:
@@ -806,7 +840,7 @@ class Guide:
                 text += self._ending((enter(top.body),)) * place if place else b""
             else:
                 stack += self.automaton.shortest_way(frame)
-        return self._endings.keep((node, at), bytes(text), len(text) + 100)
+        return bytes(text)
 
     def _search_ending(self, state: State) -> list[int] | None:
         """For a vocabulary with gaps: try token after token, breadth first, until the rest can be spelled."""

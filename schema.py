@@ -12,7 +12,7 @@ from __future__ import annotations
 import json
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -27,10 +27,10 @@ else:
     from . import schema_numbers as numbers
     from . import schema_strings as strings
 
-MAX_VALUES = 200_000  # JSON values in the schema document
+MAX_VALUES = 100_000  # JSON values in the schema document
 MAX_TEXT = 2_000_000  # characters in its strings
 MAX_NESTING = 128  # levels of the document; and levels of the values that it describes, recursion aside
-MAX_DIVISOR = 100
+MAX_DIVISOR = 1_000
 
 QUOTE, COMMA, COLON = c.literal('"'), c.literal(", "), c.literal(": ")
 
@@ -105,6 +105,7 @@ class Compiler:
         self.values: dict[logic.Shape, c.Choice] = {}
         self.unfilled: deque[tuple[logic.Shape, int]] = deque()
         self.unchecked: list[tuple[c.Choice, list[Any], c.Node]] = []  # constants, and the node they must match
+        self.strings: dict[Hashable, c.Node] = {}
         self.depth = 0
 
     def grammar(self, root: logic.Place) -> c.Grammar:
@@ -220,7 +221,8 @@ class Compiler:
                 if any(logic.type_of(d) != "integer" or d <= 0 for d in divisors):
                     raise ValueError("only positive whole numbers are supported")
                 if (divisor := math.lcm(*map(int, divisors))) > MAX_DIVISOR:
-                    raise ValueError(f"it is past the limit of {MAX_DIVISOR}")
+                    raise ValueError(f"it is past the limit of {MAX_DIVISOR:,}")
+                self.spend(10 * divisor)
                 return self.side_by_side([integers, numbers.multiples(divisor)], []).node(frozenset(), c.Symbol)
         return c.Choice([integers, numbers.floats(lower, upper)]) if "number" in logic.types_of(shape) else integers
 
@@ -234,19 +236,26 @@ class Compiler:
         least, most = logic.counts_of(shape, "Length")
         formats = [strings.FORMATS[name] for name in logic.values_of(shape, "format") if name in strings.FORMATS]
         most = min([most, *(limit for _, limit in formats)])
-        patterns = logic.values_of(shape, "pattern")
-        unwanted = logic.values_of(shape, "not pattern")
-        self.spend(2 * sum(map(len, patterns + unwanted)))
-        patterns += [f"^({pattern})$" for pattern, _ in formats]
+        patterns = logic.values_of(shape, "pattern") + [f"^({pattern})$" for pattern, _ in formats]
         barred = [value for value in logic.barred_of(shape) if isinstance(value, str)]
-        with blaming(shape, "pattern", "format", "minLength", "maxLength"):
-            if not patterns and not unwanted and not barred:
-                return c.Repeat(spell(c.EVERY), least, most)
-            if len(patterns) == 1 and not unwanted and not barred and (least, most) == (0, math.inf):
-                return strings.search(patterns[0], spell)
-            required = [c.Repeat(c.Symbol(c.EVERY), least), *map(strings.search, patterns)]
-            watched = [strings.any_of(barred), *(strings.search(pattern, exact=True) for pattern in unwanted)]
-            return self.side_by_side(required, watched).node(frozenset(), spell, most)
+        negated = logic.values_of(shape, "not pattern")
+        key = (spell, least, most, tuple(patterns), tuple(barred), tuple(negated))
+        if key not in self.strings:
+            self.spend(sum(100 + 2 * len(pattern) for pattern in patterns + negated) + len(barred))
+            with blaming(shape, "pattern", "not pattern", "format", "minLength", "maxLength"):
+                conditions = [strings.conditions(pattern) for pattern in patterns]
+                wanted = [node for nodes, _ in conditions for node in nodes]
+                unwanted = [node for _, nodes in conditions for node in nodes]
+                unwanted += [strings.search(pattern, exact=True) for pattern in negated]
+                unwanted += [strings.any_of(barred)] if barred else []
+                if not wanted and not unwanted:
+                    self.strings[key] = c.Repeat(spell(c.EVERY), least, most)
+                elif len(wanted) == 1 and not unwanted and (least, most) == (0, math.inf):
+                    self.strings[key] = strings.search(patterns[0], spell)  # alone, a pattern needs no states ahead
+                else:
+                    product = self.side_by_side([c.Repeat(c.Symbol(c.EVERY), least), *wanted], unwanted)
+                    self.strings[key] = product.node(frozenset(), spell, most)
+        return self.strings[key]
 
     def array(self, shape: logic.Shape) -> c.Node:
         least, most = logic.counts_of(shape, "Items")
@@ -316,15 +325,16 @@ class Compiler:
         return members
 
     def free_member(self, shape: logic.Shape, patterns: list[str], key: c.Node) -> c.Node:
-        """A key without a name, and its value. Which schemas the value has depends on the patterns that the key fits."""
+        """A key without a name, and its value. The value's schemas depend on which patterns the key matches."""
         taken = logic.names_of(shape) + [name for found in logic.values_of(shape, "properties") for name in found]
         with blaming(shape, "patternProperties", "additionalProperties", "propertyNames"):
-            watched = [*(strings.search(pattern, exact=True) for pattern in patterns), strings.any_of(taken)]
-            product = self.side_by_side([key], watched)
+            # Regex dialects differ on \d and $. Watch both readings, and write only keys on which they agree.
+            readings = [strings.search(pattern, exact=exact) for pattern in patterns for exact in (False, True)]
+            product = self.side_by_side([key], [*readings, strings.any_of(taken)])
         options: list[c.Node] = []
         for matched in dict.fromkeys(product.matched):
-            if matched is not None and len(patterns) not in matched:
-                places = logic.places_for_key(shape, None, {patterns[i] for i in matched})
+            if matched is not None and all(i ^ 1 in matched for i in matched):  # `taken` has no partner, so is out
+                places = logic.places_for_key(shape, None, {patterns[i // 2] for i in matched})
                 if not any(map(logic.is_false, places)):
                     self.spend(sum(map(len, product.edges)))
                     text = product.node(matched, strings.json_character)

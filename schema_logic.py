@@ -6,7 +6,7 @@ satisfy all at once. Multiplying out turns any schema into shapes, whose keyword
     {A, "allOf": [B], "anyOf": [C, D]}     ->     (A, B, C) or (A, B, D)
 
 `oneOf` is "this branch, and not the others", and `if` is "if and then, or not if and else". A "not" is dropped where
-the shape provably rules it out. Otherwise it becomes the ways to break the schema, or is refused if we cannot list them.
+the shape provably rules it out. Otherwise it becomes the ways to break the schema; if we cannot list them, we refuse.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urljoin
 
-MAX_WORK = 300_000  # steps to compile one schema, each a few microseconds
+MAX_WORK = 200_000  # steps to compile one schema, each a few microseconds
 MAX_SHAPES = 1_000  # for one value
 
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
@@ -55,7 +55,7 @@ FIRST_DRAFT = {"const": 6, "contains": 6, "propertyNames": 6, "if": 7, "prefixIt
 FIRST_DRAFT |= dict.fromkeys(
     ["dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"], 2019
 )
-DRAFT = re.compile(r"(?:http://json-schema\.org/draft-0([3467])|https://json-schema\.org/draft/(2019)-09)/schema#?")
+DRAFT = re.compile(r"(?:http://json-schema\.org/draft-0([3467])|https://json-schema\.org/draft/(20\d\d)-\d\d)/schema#?")
 
 
 def has_form(value: Any, form: str) -> bool:
@@ -123,16 +123,15 @@ class Place:
     def __post_init__(self) -> None:
         if not isinstance(self.schema, dict) or self.is_derived:
             return
-        if isinstance(uri := self.schema.get("$schema"), str):
-            known = DRAFT.fullmatch(uri)
-            self.draft = int(known[1] or known[2]) if known else 2020
+        if isinstance(uri := self.schema.get("$schema"), str) and (known := DRAFT.fullmatch(uri)):
+            self.draft = int(known[1] or known[2])
         name = self.schema.get("id" if self.draft <= 4 else "$id")
         if isinstance(name, str) and not (self.draft <= 7 and "$ref" in self.schema):
             self.base, anchor = self.locate(name)
             self.document.named.setdefault(f"{self.base}#{anchor}", self)
         for keyword in ("$anchor", "$dynamicAnchor"):
-            if isinstance(anchor := self.schema.get(keyword), str):
-                self.document.named.setdefault(f"{self.base}#{anchor}", self)
+            if isinstance(name := self.schema.get(keyword), str):
+                self.document.named.setdefault(f"{self.base}#{name}", self)
 
     def refuse(self, keyword: str, reason: str = "is not supported") -> ValueError:
         return ValueError(f"{keyword!r} at {self.pointer} {reason}")
@@ -201,6 +200,8 @@ class Place:
                 del found[exclusive]
                 if schema[exclusive] and bound in found:
                     found[exclusive] = found.pop(bound)
+            elif exclusive in schema and self.draft == 4:
+                raise self.refuse(exclusive, "must be a boolean in draft 4")
         for keyword, harmless in (("uniqueItems", False), ("unevaluatedItems", True), ("unevaluatedProperties", True)):
             if schema.get(keyword) is harmless:
                 found.pop(keyword, None)
@@ -304,7 +305,7 @@ def has_free_keys(shape: Shape) -> bool:
     ):
         return False
     asks = any("additionalProperties" in keywords or "patternProperties" in keywords for keywords in stated)
-    return asks or not any("properties" in keywords for keywords in stated)
+    return asks or not any(keywords.get("properties") for keywords in stated)
 
 
 def is_false(place: Place | None) -> bool:

@@ -23,6 +23,7 @@ else:
     from . import constrain as c
 
 WHOLE_DIGITS = 24  # before the point, unless the bounds need more. With a cap, a model cannot write 9s for ever
+MAX_WHOLE_DIGITS = 50  # whatever the bounds need
 FRACTION_DIGITS = 20  # after it: enough for any float that Python prints without an exponent
 EXPONENTS = [*range(-307, -4), *range(16, 308)]  # those that Python prints, short of overflow and underflow
 
@@ -93,10 +94,10 @@ def unsigned(low: int, high: int, decimals: int) -> c.Node:
     def n_whole(number: int) -> int:
         return max(len(str(number)) - decimals, 1)
 
-    if low > high:
+    if low > high or n_whole(low) > MAX_WHOLE_DIGITS:
         return c.NOTHING
     fewest = n_whole(low)
-    high = min(high, 10 ** (max(WHOLE_DIGITS, fewest + 1) + decimals) - 1)
+    high = min(high, 10 ** (max(WHOLE_DIGITS, min(fewest + 1, MAX_WHOLE_DIGITS)) + decimals) - 1)
     most = n_whole(high)
     if fewest == most:
         return between(text(low), text(high))

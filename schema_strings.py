@@ -12,15 +12,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING or not __package__:
     import constrain as c
 else:
     from . import constrain as c
 
-MAX_STATES = 20_000  # of the automaton for one string
-MAX_THREADS = 200_000  # followed while building it
+MAX_WORK = 120_000  # steps to build the automaton for one string
 
 Spell = Callable[[int], c.Node]  # how to write one character of a set; `Symbol` leaves it a character
 
@@ -92,6 +91,9 @@ FORMATS = {  # the pattern, and a limit on the length
 }
 
 
+# ---- Patterns ----
+
+
 @lru_cache(maxsize=128)
 def search(pattern: str, spell: Spell = c.Symbol, exact: bool = False) -> c.Node:
     """The strings in which the pattern matches somewhere. To bar those, be `exact`: then none is left out."""
@@ -99,8 +101,35 @@ def search(pattern: str, spell: Spell = c.Symbol, exact: bool = False) -> c.Node
     return c.Regex(spell, exact).translate(c.parse_regex(pattern), before=anything, after=anything)
 
 
+def conditions(pattern: str) -> tuple[list[c.Node], list[c.Node]]:
+    """What a string must match and must not. `^(?=A)(?!B)C` is three conditions: ^A, not ^B, and ^C."""
+    parsed = c.parse_regex(pattern)
+    if not starts_with_lookahead(parsed):
+        return [search(pattern)], []
+    anything = c.Repeat(c.Symbol(c.EVERY))
+    wanted, unwanted = [], []
+    while starts_with_lookahead(parsed):
+        operator, (_, body) = parsed[1]
+        del parsed[1]
+        if str(operator) == "ASSERT":
+            wanted.append(c.Regex(c.Symbol).translate(body, before=c.EMPTY, after=anything))
+        else:
+            unwanted.append(c.Regex(c.Symbol, exact=True).translate(body, before=c.EMPTY, after=anything))
+    return [*wanted, c.Regex(c.Symbol).translate(parsed, before=c.EMPTY, after=anything)], unwanted
+
+
+def starts_with_lookahead(parsed: Any) -> bool:
+    if len(parsed) < 2 or c.anchor_of(parsed[0]) != "AT_BEGINNING":
+        return False
+    operator, argument = parsed[1]
+    return str(operator) in ("ASSERT", "ASSERT_NOT") and argument[0] > 0  # the direction; -1 looks behind
+
+
 def any_of(texts: list[str]) -> c.Node:
     return c.Choice([c.Text(tuple(map(ord, text))) if text else c.EMPTY for text in texts])
+
+
+# ---- Several automata at once ----
 
 
 @dataclass
@@ -142,9 +171,9 @@ def side_by_side(required: list[c.Node], watched: list[c.Node]) -> Product:
                     numbers[target] = len(states)
                     states.append(target)
                 symbols_to[numbers[target]] |= symbols
-            product.work += len(automata)
+            product.work += len(automata) + symbols.bit_length() // 10_000  # a set such as \w is a long int
         product.edges.append([(symbols, target) for target, symbols in symbols_to.items()])
-        if len(states) > MAX_STATES or product.work + sum(automaton.work for automaton in automata) > MAX_THREADS:
-            raise ValueError(f"needs an automaton past the limit of {MAX_STATES:,} states or {MAX_THREADS:,} steps")
+        if product.work + sum(automaton.work for automaton in automata) > MAX_WORK:
+            raise ValueError(f"needs an automaton past the limit of {MAX_WORK:,} steps to build")
     product.work += sum(automaton.work for automaton in automata)
     return product
