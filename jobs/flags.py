@@ -4,6 +4,7 @@ import argparse
 import difflib
 import json
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -177,10 +178,11 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def checked_output(name: str, inputs: list[str | None]) -> Path | None:
+    """Where the results go; None for stdout."""
     if name == "-":
         return None
     path = Path(os.path.realpath(os.path.expanduser(name)))  # write through a link, instead of replacing it
-    if name.endswith(os.sep) or (os.path.exists(name) or path.exists()) and not path.is_file():
+    if name.endswith(os.sep) or (os.path.exists(name or ".") and not path.is_file()):
         raise ValueError(f"--output {name} is not a regular file; name one, or leave --output out to write to stdout")
     if not path.parent.is_dir():
         raise ValueError(f"there is no folder {path.parent} for --output; make it first")
@@ -188,4 +190,6 @@ def checked_output(name: str, inputs: list[str | None]) -> Path | None:
         with suppress(OSError):  # one of the two is no file
             if path.samefile("/dev/stdin" if source == "-" else source):
                 raise ValueError(f"--output {name} is also an input of this job; choose another name")
+    if path.suffix.lower() in (".csv", ".tsv", ".json", ".xlsx", ".parquet", ".gz"):
+        warnings.warn(f"{name} will hold JSON Lines, whatever its name says", stacklevel=1)
     return path

@@ -36,6 +36,7 @@ def read_table(file: IO[str]) -> Iterator[Record]:
 
 
 def header_cells(line: str, separator: str) -> list[str]:
+    """A rough split, good enough to compare separators."""
     return [plain_name(cell.strip('" ')) for cell in re.sub(r'"[^"]*"', hide_separators, line).split(separator)]
 
 

@@ -109,6 +109,11 @@ def test_a_fault_of_the_job_is_one_line_before_the_model_loads(capsys, flags, ca
     assert not fake.loads
 
 
+def test_an_output_named_like_another_format_gets_a_warning(capsys):
+    assert Fake()("--prompt", "x", "--output", "out.csv", "--quiet") == 0
+    assert capsys.readouterr().err == "warning: out.csv will hold JSON Lines, whatever its name says\n"
+
+
 def test_chat_needs_a_chat_model(capsys):
     assert Fake()("--prompts", "p.txt", "--output", "out.jsonl", "--chat") == 2
     assert_one_line(capsys, "this model has none")
