@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING or not __package__:
+    from checkpoint import find_checkpoint, load_model
     from engine import Engine
     from engine.quantize import quantizer
     from jobs.cli import Backend, run_command
     from kvcache import KVCache
-    from model import Transformer, find_checkpoint, load_model
+    from model import Transformer
     from report import progress, warn_of_results
     from request import Request, Result, job_defaults
     from row import Row
@@ -26,11 +27,12 @@ if TYPE_CHECKING or not __package__:
     from task import as_many, check_batch_size, read_requests, score_task, start_task
     from tokenizer import Tokenizer, load_tokenizer
 else:
+    from .checkpoint import find_checkpoint, load_model
     from .engine import Engine
     from .engine.quantize import quantizer
     from .jobs.cli import Backend, run_command
     from .kvcache import KVCache
-    from .model import Transformer, find_checkpoint, load_model
+    from .model import Transformer
     from .report import progress, warn_of_results
     from .request import Request, Result, job_defaults
     from .row import Row

@@ -45,7 +45,10 @@ class Stats:
         parts = [f"{self.rows} row{'s' * (self.rows != 1)}", f"{self.failures} failed", f"{self.cut} cut at the limit"]
         if self.shortened:
             parts.append(f"{self.shortened} with a shortened prompt")
-        parts += [f"{self.tokens} tokens in {self.seconds:.1f} s", f"{self.tokens_per_second:.0f} tok/s"]
+        parts += [
+            f"{self.tokens} token{'s' * (self.tokens != 1)} in {self.seconds:.1f} s",
+            f"{self.tokens_per_second:.0f} tok/s",
+        ]
         if self.seed is not None:
             parts.append(f"seed {self.seed}")
         if self.running or self.waiting:

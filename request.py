@@ -7,9 +7,12 @@ keys in a prompt's dict and command-line flags all come from this one list.
 import difflib
 import math
 import numbers
+import re
 import secrets
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import lru_cache
 from typing import Any
 
 
@@ -22,31 +25,37 @@ class Rule:
     allows: Callable[[Any], bool]
 
 
-def whole(least: int) -> Rule:
+def whole(least: int, most: float = math.inf) -> Rule:
     def allows(value: Any) -> bool:
-        return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
+        return isinstance(value, numbers.Integral) and not isinstance(value, bool) and least <= int(value) <= most
 
-    return Rule(int, f"a whole number, {least} or more", allows)
+    return Rule(int, f"a whole number, {least} " + ("or more" if most == math.inf else f"to {most}"), allows)
 
 
 def number(wording: str, in_range: Callable[[float], bool]) -> Rule:
     def allows(value: Any) -> bool:
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        return is_number and abs(value) < math.inf and in_range(value)
+        return is_number and abs(value) <= sys.float_info.max and in_range(value)  # NaN fails every comparison
 
     return Rule(float, wording, allows)
 
 
+def is_text(value: Any) -> bool:
+    """A Python string may hold lone surrogates, which UTF-8 cannot."""
+    return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
+
+
 def is_texts(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(text, str) for text in value)
+    return isinstance(value, list | tuple) and all(map(is_text, value))
 
 
 def is_stops(value: Any) -> bool:
-    return value != "" if isinstance(value, str) else is_texts(value) and "" not in value
+    stops = [value] if isinstance(value, str) else value
+    return is_texts(stops) and "" not in stops
 
 
 SWITCH = Rule(bool, "true or false", lambda value: isinstance(value, bool))
-TEXT = Rule(str, "text", lambda value: isinstance(value, str))
+TEXT = Rule(str, "text", is_text)
 STOPS = Rule(list, "a non-empty string or a list of them", is_stops)
 CHOICES = Rule(list, "a non-empty list of strings", lambda value: is_texts(value) and len(value) > 0)
 SCHEMA = Rule(dict, "a JSON Schema or a Pydantic class", lambda value: isinstance(value, dict | bool | type))
@@ -82,8 +91,8 @@ class Request:
     min_p: float = option(0.0, SHARE, "drop tokens that are less likely than this share of the likeliest")
     repetition_penalty: float = option(1.0, POSITIVE, "above 1 discourages tokens that are in the prompt or the text")
     seed: int | None = option(None, whole(0), "makes sampling repeatable; drawn and reported if not given")
-    n: int = option(1, whole(1), "results for each prompt")
-    num_beams: int = option(1, whole(1), "beam search with this many beams; with a temperature, beam sampling")
+    n: int = option(1, whole(1, 100_000), "results for each prompt")
+    num_beams: int = option(1, whole(1, 1000), "beam search with this many beams; with a temperature, beam sampling")
     length_penalty: float = option(1.0, EXPONENT, "a finished beam scores log-probability / length ** this")
     logprobs: int | None = option(None, whole(0), "report each token's log-probability, and this many likeliest tokens")
 
@@ -197,6 +206,7 @@ def with_options(request: Request, given: Mapping[str, Any]) -> Request:
     return request
 
 
+@lru_cache(maxsize=1024)  # the same keys come in every row
 def near_miss(key: Any) -> str | None:
     """The option that `key` seems to be a misspelling of."""
     if not isinstance(key, str) or key in OPTIONS or key in ALIASES or key in PROMPT_KEYS:

@@ -143,11 +143,10 @@ class Row:
 
     def settled_text(self) -> str:
         """The start of the text that no later token can change: no half character, no half stop string."""
-        data = self.new_bytes()
-        for stop in [] if self.guide else [stop.encode() for stop in self.request.stops]:
-            data = data.partition(stop)[0]
-            begun = max(size for size in range(len(stop)) if data.endswith(stop[:size]))
-            data = data[: len(data) - begun]
+        data = self.new_bytes()[: self.stop_at()]
+        stops = [] if self.guide else [stop.encode() for stop in self.request.stops]
+        begun = max((size for stop in stops for size in range(len(stop)) if data.endswith(stop[:size])), default=0)
+        data = data[: len(data) - begun]
         return codecs.getincrementaldecoder("utf-8")(errors="replace").decode(data)
 
     def fork(self) -> "Row":

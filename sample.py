@@ -19,6 +19,7 @@ else:
     from .row import Row
 
 COLDEST = 1e-5  # a lower temperature is greedy in all but name, and dividing by it could overflow
+HUGE = 1e30  # as good as infinite, but within float32
 NO_TOKEN = "no token is possible: the logits are NaN, or all that are allowed are -inf"
 
 
@@ -50,7 +51,7 @@ def extend(rows: list[Row], logits: Tensor) -> dict[Row, Exception]:
 
 def adjust(row: Row, scores: Tensor) -> None:
     """Apply one row's penalty, processor and mask to its scores (V,), in place."""
-    penalty = row.request.repetition_penalty
+    penalty = min(row.request.repetition_penalty, HUGE)
     if penalty != 1:
         seen = torch.tensor(list(set(row.tokens)), device=scores.device)
         scores[seen] = torch.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
@@ -88,7 +89,7 @@ def filtered_probs(scores: Tensor, requests: list[Request]) -> Tensor:
     def column(values: list[float]) -> Tensor:
         return torch.tensor(values, device=scores.device)[:, None]  # (R, 1)
 
-    probs = (scores / column([min(request.temperature, 1e30) for request in requests])).softmax(-1)
+    probs = (scores / column([min(request.temperature, HUGE) for request in requests])).softmax(-1)
     # Each filter keeps the tokens down to some probability, so together they are one floor for each row.
     vocabulary = probs.shape[1]
     floor = column([0.0] * len(requests))

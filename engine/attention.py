@@ -129,7 +129,7 @@ def in_place(group: list[Chunk], config: Config, device: torch.device) -> Reader
 
     # The first S pages are the same for all queries, and get a matmul. The other M are each query's own.
     S = 0
-    while Q >= SHARERS and all(S < len(table) - 1 and table[S] == tables[0][S] for table in tables):
+    while Q >= SHARERS and all(len(table) - 1 > S and table[S] == tables[0][S] for table in tables):
         S += 1
     M = longest - S
     shared = torch.tensor(tables[0][:S], dtype=torch.int32, device=device)
@@ -152,7 +152,7 @@ def in_place(group: list[Chunk], config: Config, device: torch.device) -> Reader
 
     def read(pages: Tensor, q: Tensor, window: int | None) -> Tensor:
         q = (q.transpose(0, 1) * D**-0.5).reshape(KV, Q * G, D)
-        channels = q.view(-1, D).index_select(0, query_of_bag).view(-1)
+        channels = q.reshape(-1, D).index_select(0, query_of_bag).view(-1)
         scores = F.embedding_bag(key_rows, pages.view(-1, PAGE), key_offsets, mode="sum", per_sample_weights=channels)
         scores = scores.view(KV, Q * G, M * PAGE)
         if S:

@@ -65,7 +65,8 @@ class Engine:
         pending: dict[Promise, Task] = {}
         try:
             while True:
-                for task in islice(tasks, self._scheduler.batch_size - len(pending)):
+                # Twice the seats, so that the scheduler never runs dry and forgets its prefixes between two rows.
+                for task in islice(tasks, 2 * self._scheduler.batch_size - len(pending)):
                     pending[self._enqueue(task)] = task
                 if not pending:
                     return
@@ -238,15 +239,15 @@ class Engine:
             if promise is None or not promise.set_running_or_notify_cancel():
                 continue
             try:
-                if error is not None:
-                    raise error
-                results = task.results()
-            except BaseException as raised:
-                promise.set_exception(raised)
-                continue
+                results = [] if error else task.results()
+            except Exception as raised:
+                results, error = [], raised
             with self._lock:
                 self._stats.count(results)
-            promise.set_result(results)
+            if error:
+                promise.set_exception(error)
+            else:
+                promise.set_result(results)
         # Ctrl-C is meant for the thread that it struck, whoever's rows were in the batch.
         for error in outcomes.values():
             if isinstance(error, KeyboardInterrupt) and threading.current_thread() is not self._worker:

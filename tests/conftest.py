@@ -3,7 +3,7 @@
 import pytest
 from tiny import save_tiny
 
-from model import find_checkpoint, load_model
+from checkpoint import find_checkpoint, load_model
 from tokenizer import load_tokenizer
 
 

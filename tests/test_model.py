@@ -20,10 +20,11 @@ from tiny import FAMILIES, VOCAB_SIZE, save_tiny, tiny_reference
 from torch import nn
 from torch.testing import assert_close
 
+import checkpoint
 import model as model_module
+from checkpoint import default_dtype, find_checkpoint, load_model, read_config
 from generate import generate, generate_batch
 from kvcache import KVCache
-from model import default_dtype, find_checkpoint, load_model, read_config
 from tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -332,7 +333,7 @@ def test_a_bad_index_is_refused(folder, index, named):
 MEASURE_LOADING = """
 import re, sys
 from pathlib import Path
-from model import load_model
+from checkpoint import load_model
 
 def memory(kind):
     return 1024 * int(re.search(kind + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
@@ -345,7 +346,8 @@ print((memory("VmHWM") - before) / size, "torch._dynamo" in sys.modules or "tran
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_needs_little_more_than_the_weights(tmp_path):
-    shutil.copy(ROOT / "model.py", tmp_path)  # on its own, as it promises to work
+    for file in ("model.py", "checkpoint.py"):  # on their own, as they promise to work
+        shutil.copy(ROOT / file, tmp_path)
     command = [sys.executable, "-c", MEASURE_LOADING, find_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")]
     peak, slow_imports = subprocess.check_output(command, cwd=tmp_path, text=True).split()
     assert float(peak) < 1.3
@@ -482,7 +484,7 @@ def test_blocks_are_shared_out_between_devices(tiny, tiny_folder, tmp_path, monk
     assert torch.equal(load(tiny_folder, device="cpu, cpu")(IDS), tiny[0](IDS))
 
     # The meta device stands in for a second GPU: it refuses to mix with the CPU's tensors, but holds no numbers.
-    monkeypatch.setattr(model_module, "parse_devices", lambda _: [torch.device("cpu"), torch.device("meta")])
+    monkeypatch.setattr(checkpoint, "parse_devices", lambda _: [torch.device("cpu"), torch.device("meta")])
     model = load(save_tiny(tmp_path, num_hidden_layers=4))
     assert [block.mlp.up.weight.device.type for block in model.blocks] == ["cpu", "cpu", "meta", "meta"]
     model.blocks[-1].register_forward_hook(lambda block, inputs, output: torch.zeros(output.shape))  # the way back
@@ -526,8 +528,8 @@ def test_the_model_and_its_file_are_independent(folder):
 
 def test_convert_replaces_the_linears_block_by_block(tiny, tiny_folder, monkeypatch):
     events = []
-    read = model_module.Weights.read
-    monkeypatch.setattr(model_module.Weights, "read", lambda self, name: events.append(name) or read(self, name))
+    read = checkpoint.Weights.read
+    monkeypatch.setattr(checkpoint.Weights, "read", lambda self, name: events.append(name) or read(self, name))
     model = load(tiny_folder, convert=lambda linear: events.append("convert") or nn.Sequential(linear))
     assert events[: events.index("layers.1.input_layernorm.weight")].count("convert") == 4
     assert events.count("convert") == 8
