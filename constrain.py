@@ -572,9 +572,9 @@ class Vocabulary:
         self.alphabet = sum(1 << byte for byte in present)
         # Where each byte is also a token, every text in the alphabet can be spelled. Otherwise it takes a search.
         self.has_gaps = any(bytes([byte]) not in self.ids for byte in present)
-        # Where a closing needs filler, the best is a visible byte with long runs as single tokens.
         runs = {piece[0]: len(piece) for piece in self.sorted_pieces if not piece.strip(piece[:1])}
-        self.fillers = sorted(present, key=lambda byte: (not 0x20 < byte < 0x7F, -runs.get(byte, 0)))
+        self._best_first = sorted(present, key=lambda byte: (not 0x20 < byte < 0x7F, -runs.get(byte, 0)))
+        self._fillers: Cache[int, bytes] = Cache(capacity=4096)
 
         self.levels: list[tuple[NDArray[np.intp], NDArray[np.intp]]] = []  # each node's parent, and its last byte
         self.node_of_token = np.zeros(len(pieces), np.intp)  # special tokens stay at the root, node 0
@@ -600,6 +600,12 @@ class Vocabulary:
             tokens.append(self.ids[text[start:end]])
             start = end
         return tokens
+
+    def filler(self, members: int) -> bytes:
+        """The byte of a set that a closing writes: a visible one, whose runs take few tokens."""
+        if known := self._fillers.get(members):
+            return known
+        return self._fillers.keep(members, bytes([next(byte for byte in self._best_first if members >> byte & 1)]))
 
     def extends(self, text: bytes) -> bool:
         """Whether some token starts with the text and is longer."""
@@ -696,6 +702,7 @@ class Guide:
         self._closings: Cache[State, list[int]] = Cache(capacity=500_000)
         self._spellings: Cache[bytes, list[int] | None] = Cache(capacity=500_000)
         self._endings: Cache[tuple[Node, int], bytes] = Cache(capacity=2_000_000)
+        self._chosen: dict[Choice, Node] = {}
 
     def is_complete(self, state: State) -> bool:
         """Whether the text is valid as it stands, so that EOS is allowed."""
@@ -795,7 +802,8 @@ class Guide:
         is_complete, edges = self.automaton.moves(state)
         if is_complete:
             return []
-        endings = {self._filler(members) + self._ending(thread) for members, target in edges for thread in target}
+        filler = self.vocabulary.filler
+        endings = {filler(members) + self._ending(thread) for members, target in edges for thread in target}
         texts = heapq.nsmallest(64, endings, key=lambda text: (len(text), text))
         # Fewest bytes is nearly fewest tokens. Among short texts, count: "positive" is one token and "n/a" three.
         spellings = [self._spell(text) for i, text in enumerate(texts) if i == 0 or len(text) <= 24]
@@ -804,43 +812,35 @@ class Guide:
     def _spell(self, text: bytes) -> list[int] | None:
         return self._spellings.get(text) or self._spellings.keep(text, self.vocabulary.spell(text), len(text) + 20)
 
-    def _filler(self, members: int) -> bytes:
-        if members.bit_count() == 1:
-            return bytes([members.bit_length() - 1])
-        return bytes([next(byte for byte in self.vocabulary.fillers if members >> byte & 1)])
-
     def _ending(self, thread: Thread) -> bytes:
         """The shortest text that finishes a thread."""
         return b"".join([self._frame_ending(node, at) for node, at, _ in reversed(thread)])
 
     def _frame_ending(self, node: Node, at: int) -> bytes:
-        chain = []  # a run of optional keys is a long chain of choices that all end alike: follow it only once
-        while (text := self._endings.get((node, at))) is None and isinstance(node, Choice | Sequence):
-            if len(way := self.automaton.shortest_way((node, at, 0))) != 1:
-                break
-            chain.append((node, at))
-            [(node, at, _)] = way
-        if text is None:
-            text = self._shortest_text(node, at)
-            self._endings.keep((node, at), text, len(text) + 100)
-        for link in chain:
-            self._endings.keep(link, text, 100)
-        return text
-
-    def _shortest_text(self, node: Node, at: int) -> bytes:
+        if (known := self._endings.get((node, at))) is not None:
+            return known
         text = bytearray()
         stack: list[Frame] = [(node, at, math.inf)]  # if any way fits the room, the shortest does
         while stack:
             top, place, _ = frame = stack.pop()
             if isinstance(top, Symbol):
-                text += self._filler(top.members & self.vocabulary.alphabet)
+                text += self.vocabulary.filler(top.members)
             elif isinstance(top, Text):
                 text.extend(top.symbols[place:])
             elif isinstance(top, Repeat):
                 text += self._ending((enter(top.body),)) * place if place else b""
             else:
-                stack += self.automaton.shortest_way(frame)
-        return bytes(text)
+                stack += [enter(self._choose(top))] if isinstance(top, Choice) else self.automaton.shortest_way(frame)
+        return self._endings.keep((node, at), bytes(text), len(text) + 100)
+
+    def _choose(self, node: Node) -> Node:
+        """Where the shortest options lead. A run of optional keys is a long chain of choices: follow it only once."""
+        chain = []
+        while isinstance(node, Choice):
+            chain.append(node)
+            node = self._chosen.get(node) or self.automaton.shortest_way(enter(node))[0][0]
+        self._chosen.update(dict.fromkeys(chain, node))
+        return node
 
     def _search_ending(self, state: State) -> list[int] | None:
         """For a vocabulary with gaps: try token after token, breadth first, until the rest can be spelled."""

@@ -45,7 +45,7 @@ def from_schema(schema: Any) -> c.Grammar:
     if not isinstance(schema, dict | bool):
         raise ValueError(f"json_schema must be a dict, a bool or a Pydantic class, not {type(schema).__name__}")
     try:
-        return Compiler().grammar(logic.read_document(plain_json(schema)))
+        return Compiler(logic.read_document(plain_json(schema))).grammar()
     except RecursionError:
         raise ValueError("json_schema: $ref, allOf and the like nest too deep") from None
     except ValueError as error:
@@ -80,6 +80,10 @@ def dumps(value: Any) -> c.Node:
     return c.literal(json.dumps(value, ensure_ascii=False))
 
 
+def either(*options: c.Node | None) -> c.Node:
+    return c.Choice([option for option in options if option])
+
+
 @contextmanager
 def blaming(shape: logic.Shape, *keywords: str) -> Iterator[None]:
     """Add the keywords and their place to an error from further down."""
@@ -101,19 +105,19 @@ def refuse_any(shape: logic.Shape, *keywords: str) -> None:
 class Compiler:
     """Each value's node is handed out empty and filled in later, so a schema that refers to itself just works."""
 
-    def __init__(self) -> None:
+    def __init__(self, root: logic.Place) -> None:
+        self.root = root
         self.values: dict[logic.Shape, c.Choice] = {}
         self.unfilled: deque[tuple[logic.Shape, int]] = deque()
         self.unchecked: list[tuple[c.Choice, list[Any], c.Node]] = []  # constants, and the node they must match
-        self.strings: dict[Hashable, c.Node] = {}
-        self.depth = 0
+        self.string_nodes: dict[Hashable, c.Node] = {}
+        self.place, self.depth = root, 0  # of the value that is being filled in
 
-    def grammar(self, root: logic.Place) -> c.Grammar:
-        self.root = self.place = root
-        node = self.value((root,))
+    def grammar(self) -> c.Grammar:
+        node = self.value((self.root,))
         while self.unfilled:
             places, self.depth = self.unfilled.popleft()
-            self.place = places[0] if places else root
+            self.place = places[0] if places else self.root
             if self.depth > MAX_NESTING:
                 raise ValueError(f"values nest past the limit of {MAX_NESTING} levels at {self.place.pointer}")
             self.values[places].options = [self.shape(shape) for shape in logic.shapes_of(places)]
@@ -136,7 +140,8 @@ class Compiler:
                 empty = [child for child in c.children(node) if lengths[child] == math.inf and child not in seen]
                 seen.update(empty)
                 nodes += empty
-        keywords = [keyword for place in places if not place.is_derived for keyword in place.keywords]
+        stated = [place for place in places if not place.is_derived and not logic.is_false(place)]
+        keywords = [keyword for place in stated for keyword in place.keywords]
         return f"no value can be written for {places[0].pointer} ({', '.join(dict.fromkeys(keywords)) or 'false'})"
 
     def spend(self, steps: int) -> None:
@@ -148,12 +153,11 @@ class Compiler:
         return automaton
 
     def accepts(self, automaton: c.Automaton, symbols: bytes | list[int]) -> bool:
-        work = automaton.work
         state = automaton.start
         for symbol in symbols:
+            work = automaton.work
             state = automaton.read(state, [symbol])
             self.spend(automaton.work - work)
-            work = automaton.work
         self.spend(1 + len(symbols) // 4)
         return automaton.moves(state).is_complete
 
@@ -240,7 +244,7 @@ class Compiler:
         barred = [value for value in logic.barred_of(shape) if isinstance(value, str)]
         negated = logic.values_of(shape, "not pattern")
         key = (spell, least, most, tuple(patterns), tuple(barred), tuple(negated))
-        if key not in self.strings:
+        if key not in self.string_nodes:
             self.spend(sum(100 + 2 * len(pattern) for pattern in patterns + negated) + len(barred))
             with blaming(shape, "pattern", "not pattern", "format", "minLength", "maxLength"):
                 conditions = [strings.conditions(pattern) for pattern in patterns]
@@ -249,24 +253,28 @@ class Compiler:
                 unwanted += [strings.search(pattern, exact=True) for pattern in negated]
                 unwanted += [strings.any_of(barred)] if barred else []
                 if not wanted and not unwanted:
-                    self.strings[key] = c.Repeat(spell(c.EVERY), least, most)
+                    self.string_nodes[key] = c.Repeat(spell(c.EVERY), least, most)
                 elif len(wanted) == 1 and not unwanted and (least, most) == (0, math.inf):
-                    self.strings[key] = strings.search(patterns[0], spell)  # alone, a pattern needs no states ahead
+                    self.string_nodes[key] = strings.search(
+                        patterns[0], spell
+                    )  # alone, a pattern needs no states ahead
                 else:
                     product = self.side_by_side([c.Repeat(c.Symbol(c.EVERY), least), *wanted], unwanted)
-                    self.strings[key] = product.node(frozenset(), spell, most)
-        return self.strings[key]
+                    self.string_nodes[key] = product.node(frozenset(), spell, most)
+        return self.string_nodes[key]
 
     def array(self, shape: logic.Shape) -> c.Node:
         least, most = logic.counts_of(shape, "Items")
-        refuse_any(shape, "contains", "unevaluatedItems", *(["uniqueItems"] if most > 1 else []))
+        refuse_any(shape, "contains", "unevaluatedItems")
+        if most > 1:
+            refuse_any(shape, "uniqueItems")
         n_listed = max([1, *map(len, logic.values_of(shape, "prefixItems"))])  # the first item has no comma
         self.spend(5 * n_listed)
         later = c.Sequence([COMMA, self.value(logic.places_for_item(shape, n_listed))])
         rest: c.Node = c.Repeat(later, max(least - n_listed, 0), most - n_listed)
         for i in reversed(range(n_listed)):
             item = c.Sequence([COMMA if i else c.EMPTY, self.value(logic.places_for_item(shape, i)), rest])
-            rest = c.Choice([*([c.EMPTY] if least <= i <= most else []), *([item] if i < most else [])])
+            rest = either(c.EMPTY if least <= i <= most else None, item if i < most else None)
         return c.Sequence([c.literal("["), rest, c.literal("]")])
 
     def object(self, shape: logic.Shape) -> c.Node:
@@ -281,21 +289,19 @@ class Compiler:
             with blaming(shape, "minProperties"):
                 raise ValueError("at most one key without a name can be counted, as a second might repeat it")
 
-        # Build from the end. rest[n] is the rest of the object after n members; the last n stands for "or more".
+        # Build from the end. rest[n] is the rest of the object after n members, as far as n matters.
         top = min(max(least, 1) if most == math.inf else int(most), len(names))
         self.spend(5 * (len(names) + 1) * (top + 1))
+        commas = [c.EMPTY] + [COMMA] * top
         rest: list[c.Node] = []
-        for n in range(top + 1):
-            more = c.Sequence([COMMA if n else c.EMPTY, free, c.Repeat(c.Sequence([COMMA, free]), 0, most - n - 1)])
-            rest.append(c.Choice([*([c.EMPTY] if least <= n else []), *([more] if least <= n + 1 else [])]))
-        for name, member in reversed(list(zip(names, named, strict=True))):
-            rest = [
-                c.Choice(
-                    ([] if name in required else [rest[n]])
-                    + ([c.Sequence([COMMA if n else c.EMPTY, member, rest[min(n + 1, top)]])] if n < most else [])
-                )
-                for n in range(top + 1)
-            ]
+        for n, comma in enumerate(commas):
+            free_members = c.Sequence([comma, free, c.Repeat(c.Sequence([COMMA, free]), 0, most - n - 1)])
+            rest.append(either(c.EMPTY if least <= n else None, free_members if least <= n + 1 else None))
+        for name, member in zip(reversed(names), reversed(named), strict=True):
+            later, rest = rest, []
+            for n, comma in enumerate(commas):
+                written = c.Sequence([comma, member, later[min(n + 1, top)]])
+                rest.append(either(None if name in required else later[n], written if n < most else None))
         return c.Sequence([c.literal("{"), rest[0], c.literal("}")])
 
     def key(self, shape: logic.Shape) -> c.Node:

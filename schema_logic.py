@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -117,7 +118,7 @@ class Place:
     pointer: str = "#"
     draft: int = 2020
     base: str = ""  # the URI that references are relative to
-    is_derived: bool = False
+    is_derived: bool = False  # then it names no keys, and may use "none of", "barred", "fractional" or "not pattern"
     children: dict[str | int, Place] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -374,8 +375,7 @@ def choices_made_by(place: Place, keyword: str, value: Any) -> Iterator[list[Sha
     elif keyword == "anyOf":
         yield [(branch,) for branch in value]
     elif keyword == "oneOf":
-        place.document.spend(len(value) ** 2 // 8, place)
-        yield [(branch, place.derive({"none of": value[:i] + value[i + 1 :]})) for i, branch in enumerate(value)]
+        yield [(branch, place.derive({"none of": rivals})) for branch, rivals in with_rivals(value)]
     elif keyword == "if" and ("then" in place.keywords or "else" in place.keywords):
         yield [(value, *values_of((place,), "then")), (value.negation, *values_of((place,), "else"))]
     elif keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
@@ -385,6 +385,20 @@ def choices_made_by(place: Place, keyword: str, value: Any) -> Iterator[list[Sha
             needs = place.derive({"required": needs.schema}) if has_form(needs.schema, "a list of strings") else needs
             present = place.derive({"type": "object", "required": [key]})
             yield [(place.derive({"properties": {key: False}}),), (present, needs)]
+
+
+def with_rivals(branches: list[Place]) -> Iterator[tuple[Place, list[Place]]]:
+    """Each branch of a `oneOf`, with the others that might take the same value: few, in a long list of constants."""
+    constants = {branch: constants_of((branch,)) for branch in branches}
+    unlisted = [branch for branch in branches if constants[branch] is None]
+    holders: dict[Hashable, list[Place]] = defaultdict(list)
+    for branch, values in constants.items():
+        for value in values or ():
+            holders[value].append(branch)
+    for branch, values in constants.items():
+        rivals = branches if values is None else unlisted + [other for value in values for other in holders[value]]
+        branch.document.spend(len(rivals), branch)
+        yield branch, [other for other in rivals if other is not branch]
 
 
 # ---- Not ----

@@ -113,7 +113,7 @@ def random_schema(rng, narrowing, depth=2):
             lambda: {"properties": {"a": sub(), "b": sub()}, "required": rng.sample("ab", rng.randint(0, 2))},
             lambda: {rng.choice(["anyOf", "allOf"]): [sub(), sub()]},
             lambda: {"additionalProperties": rng.choice([sub(), False])},
-            lambda: {"patternProperties": {rng.choice(["a", "^b$", ""]): sub()}},
+            lambda: {"patternProperties": {rng.choice(["a", "^b$", "."]): sub()}},
             lambda: {"propertyNames": sub(), "maxProperties": rng.randint(0, 3)},
         ]
     if narrowing:
@@ -272,6 +272,7 @@ EXAMPLES = {  # a schema, a text that it allows and one that it does not
     "order in allOf": ({"allOf": [{"properties": {"b": {}}}, AB]}, '{"b": 1, "a": 1}', '{"a": 1, "b": 1}'),
     "$ before a newline": ({"patternProperties": {"^a$": INTEGER}}, '{"ab": ""}', '{"a\\n": ""}'),
     "digits beyond ASCII": ({"patternProperties": {r"\d": INTEGER}}, '{"x": ""}', '{"٣": ""}'),
+    "lookaheads": (STRING | {"pattern": r"^(?=.*\d)(?!0).{3}$"}, '"a1b"', '"01b"'),
     "a negated $": ({"type": "string", "not": {"pattern": "a$"}}, '"ab"', '"a\\n"'),
     "$ref's siblings count": (REFERENCE, "5", "6"),
     "but not in draft 7": (REFERENCE | {"$schema": DRAFT_7}, "6", "null"),
@@ -304,6 +305,11 @@ def test_a_wide_discriminated_union():
         {"properties": {"k": {"const": i}, "v": STRING}, "required": ["k"]} | {"type": "object"} for i in range(60)
     ]
     assert from_schema({"oneOf": branches}).matches('{"k": 59, "v": ""}')
+
+
+def test_a_long_one_of_constants_drops_those_that_repeat():
+    grammar = from_schema({"oneOf": [*({"const": i} for i in range(900)), {"enum": [5.0, "a"]}, {"const": "a"}]})
+    assert [grammar.matches(text) for text in ("4", "899", "5", "5.0", '"a"')] == [True, True, False, False, False]
 
 
 def test_white_space_cannot_run_on():
@@ -398,7 +404,7 @@ PAST_LIMITS = {
     "values nest past": chain(300, inside),
     "nest too deep": chain(3000, lambda link: link),
     "1,000 alternatives": {"allOf": [{"anyOf": [{"minimum": i}, {"maximum": i}]} for i in range(20)]},
-    "steps to compile": {"oneOf": [{"const": i} for i in range(5000)]},
+    "steps to compile": {"oneOf": [{"required": [str(i)]} for i in range(900)]},
     "needs an automaton": {"pattern": "a.{30}$", "maxLength": 99},
     "100,000 bytes": {"minItems": 10**12},
 }
