@@ -1,0 +1,35 @@
+"""Turn tweets into instances of a Pydantic model: python examples/tweets.py (needs pydantic)
+
+The schema guarantees the form of each answer. Whether the answer is true is up to the model.
+"""
+
+from pathlib import Path
+from typing import Literal
+
+from nanobatch.generate import generate, load
+from pydantic import BaseModel, Field
+
+
+class Report(BaseModel):
+    city: str = Field(max_length=30)
+    mood: Literal["happy", "angry"]
+
+
+# A constraint is not shown to the model, so the prompt must still say what is wanted. Examples say it best.
+PROMPT = """Tweet: Lost my luggage in Denver and nobody will help. Awful.
+JSON: {"city": "Denver", "mood": "angry"}
+
+Tweet: Sunset over Rome with good friends, I love it here
+JSON: {"city": "Rome", "mood": "happy"}
+
+Tweet: TWEET
+JSON:"""
+
+model, tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct")
+tweets = Path(__file__).with_name("tweets.txt").read_text(encoding="utf-8").splitlines()
+prompts = [PROMPT.replace("TWEET", tweet) for tweet in tweets]
+results = generate(model, tokenizer, prompts, chat=False, json_schema=Report, max_new_tokens=60)
+
+reports = [Report.model_validate_json(result.text) for result in results]
+for tweet, report in zip(tweets, reports, strict=True):
+    print(f"{report!r:42} {tweet}")

@@ -1,0 +1,123 @@
+"""Run each example. Those that are quick enough keep their real weights."""
+
+import csv
+import json
+import runpy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+
+import pytest
+from stand_ins import ROOT, SMOLLM, load_stand_in, real_models, replace_load, stand_in
+
+from engine import Engine
+from generate import generate
+
+
+def run_example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+@pytest.fixture
+def real(request, monkeypatch):
+    replace_load(monkeypatch, real_models(request))
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    replace_load(monkeypatch, load_stand_in)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_example_fits_a_screen_and_has_a_test(path):
+    assert len(path.read_text(encoding="utf-8").splitlines()) <= 50
+    assert f"test_{path.stem}" in globals()
+
+
+def test_stories(monkeypatch, capsys):
+    model, tokenizer = load_stand_in(SMOLLM)
+    replace_load(monkeypatch, lambda name: (model, tokenizer))
+    line_break = tokenizer.encode_continuation("\n")
+
+    def favour_line_breaks(module, inputs, logits):  # as a random network would hardly ever write one
+        logits[..., 1000:1500] += 20  # a few hundred pieces of words
+        logits[..., line_break] += 24
+
+    with model.head.register_forward_hook(favour_line_breaks):
+        stories = run_example("stories")["stories"]
+    assert len(capsys.readouterr().out.split("\n")) == 100 + 1
+    assert all(story.finish_reason == "stop" for story in stories)
+    assert len({story.text for story in stories}) > 50
+
+
+def test_tweets(real):
+    reports = run_example("tweets")["reports"]
+    assert [report.city for report in reports] == ["Lisbon", "Boston", "Tokyo", "Amsterdam"]
+
+
+def test_instructions(quick, capsys):
+    example = run_example("instructions")
+    assert [json.loads(line)["id"] for line in capsys.readouterr().out.splitlines()] == ["a1", "a2", "a3"]
+    assert [result.completion_tokens for result in example["results"]] == [48, 48, 16]
+    for row, result in zip(example["rows"], example["results"], strict=True):
+        assert f"user\n{row['instruction']}\n\n{row['input']}" in example["tokenizer"].decode(result.prompt_ids)
+
+
+def test_label_csv(real, capsys):
+    run_example("label_csv")
+    rows = {row["id"]: row for row in csv.DictReader(capsys.readouterr().out.splitlines())}
+    assert [rows[number]["label"] for number in "1245"] == ["positive", "negative", "positive", "negative"]
+    for row in rows.values():
+        assert float(row["positive"]) + float(row["negative"]) == pytest.approx(1, abs=0.002)
+
+
+def test_server():
+    model, tokenizer = load_stand_in(SMOLLM)
+    prompts = [{"prompt": f"Count to {n}.", "max_new_tokens": 30} for n in range(4)]
+    expected = [result.text for result in generate(model, tokenizer, prompts, chat=True, quiet=True)]
+    rows_in_step, all_arrived, arrivals = [], threading.Event(), []
+
+    def post(body):
+        connection = HTTPConnection(*server.server_address, timeout=60)
+        connection.request("POST", "/", body)
+        with connection.getresponse() as response:
+            return response.status, json.load(response)
+
+    class CountingEngine(Engine):
+        def submit(self, prompt, **options):
+            arrivals.append(future := super().submit(prompt, **options))
+            if len(arrivals) >= len(prompts):
+                all_arrived.set()
+            return future
+
+    def note_step(module, inputs, logits):
+        all_arrived.wait(60)  # so that sharing a batch does not depend on how fast the threads start
+        rows_in_step.append(len(logits))
+
+    make_server = run_example("server")["make_server"]
+    with CountingEngine(model, tokenizer, quiet=True) as engine, make_server(engine, 0) as server:
+        assert server.server_address[0] == "127.0.0.1"
+        with ThreadPoolExecutor(len(prompts) + 1) as pool, model.head.register_forward_hook(note_step):
+            pool.submit(server.serve_forever, poll_interval=0.01)
+            try:
+                replies = list(pool.map(post, map(json.dumps, prompts)))
+                not_json, bad_option = post("{"), post('{"prompt": "Hi", "temperature": -1}')
+            finally:
+                server.shutdown()
+
+    assert [(status, reply["results"][0]["text"]) for status, reply in replies] == [(200, text) for text in expected]
+    assert max(rows_in_step) == len(prompts)
+    assert not_json[0] == 400 and "must be JSON" in not_json[1]["error"]
+    assert bad_option[0] == 400 and "temperature" in bad_option[1]["error"]
+
+
+def test_train_and_sample(monkeypatch):
+    replace_load(monkeypatch, stand_in.__wrapped__)  # a fresh one, as training changes it
+    example = run_example("train_and_sample")
+    assert example["losses"] == sorted(set(example["losses"]), reverse=True)
+    assert example["samples"][0] != example["samples"][-1]
+
+
+def test_guide_in_transformers():
+    example = run_example("guide_in_transformers")
+    assert example["date"] == " July 4, 1776"
