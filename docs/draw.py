@@ -179,7 +179,8 @@ def draw_pages():
     scheduler, rows = start_engine(prompts, len(prompts))
     while not all(row.n_cached >= row.n_prompt for row in rows):
         scheduler.step()
-    tables, users = [scheduler.paged.tables[row] for row in rows], scheduler.paged.users
+    tables = [scheduler.paged.tables[row] for row in rows]
+    users = scheduler.paged.users[: max(map(max, tables)) + 2]  # up to the first of the spare pages
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(9.5, 1.9), width_ratios=[3, len(users)], layout="constrained")
     for row, table in zip(rows, tables, strict=True):
