@@ -113,6 +113,8 @@ def load(
     """A model and its tokenizer, from a Hugging Face name or a folder. quantize: "int8" or "int4"."""
     convert = None if quantize is None else quantizer(quantize)
     model = load_model(name, device, dtype, convert)
+    if quantize is not None:  # the head is the largest matmul, and 4 bits would be too few for it
+        model.set_submodule("head", quantizer("int8")(model.head))
     return model, load_tokenizer(find_checkpoint(name))
 
 

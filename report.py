@@ -42,18 +42,19 @@ class Stats:
             self.seed = self.seed if result.seed is None else result.seed
 
     def __str__(self) -> str:
-        parts = [f"{self.rows} row{'s' * (self.rows != 1)}", f"{self.failures} failed", f"{self.cut} cut at the limit"]
+        parts = [plural(self.rows, "row"), f"{self.failures} failed", f"{self.cut} cut at the limit"]
         if self.shortened:
             parts.append(f"{self.shortened} with a shortened prompt")
-        parts += [
-            f"{self.tokens} token{'s' * (self.tokens != 1)} in {self.seconds:.1f} s",
-            f"{self.tokens_per_second:.0f} tok/s",
-        ]
+        parts += [f"{plural(self.tokens, 'token')} in {self.seconds:.1f} s", f"{self.tokens_per_second:.0f} tok/s"]
         if self.seed is not None:
             parts.append(f"seed {self.seed}")
         if self.running or self.waiting:
             parts += [f"{self.running} running", f"{self.waiting} waiting"]
         return ", ".join(parts)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 @contextmanager

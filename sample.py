@@ -4,6 +4,7 @@ The order is transformers': repetition penalty, logits processor, mask, temperat
 """
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -86,7 +87,7 @@ def choose(rows: list[Row], scores: Tensor) -> list[int]:
 def filtered_probs(scores: Tensor, requests: list[Request]) -> Tensor:
     """Probabilities (R, V) at each row's temperature, set to 0 where a filter drops the token; not renormalised."""
 
-    def column(values: list[float]) -> Tensor:
+    def column(values: Sequence[float]) -> Tensor:
         return torch.tensor(values, device=scores.device)[:, None]  # (R, 1)
 
     probs = (scores / column([min(request.temperature, HUGE) for request in requests])).softmax(-1)

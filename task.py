@@ -53,7 +53,7 @@ class Task:
 def as_many(prompts: Any) -> Iterable[Any]:
     """One prompt alone stands for a list of one."""
     alone = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
-    return [prompts] if alone else prompts  # type: ignore[no-any-return]
+    return [prompts] if alone else prompts
 
 
 def read_requests(prompts: Any, defaults: Request, tokenizer: Tokenizer, said: set[str]) -> Iterator[Request]:
@@ -187,7 +187,7 @@ def guide_for(request: Request, tokenizer: Tokenizer, seam: str | None) -> tuple
     return cached_guide(request.constraint, key, tokenizer, seam)
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=16)  # few, as a guide that has seen many states holds many masks
 def cached_guide(kind: str, key: str | type, tokenizer: Tokenizer, seam: str | None) -> tuple[Guide, bool]:
     source: Any = json.loads(key) if isinstance(key, str) else key
     grammar = (from_regex if kind == "regex" else from_choices if kind == "choices" else from_schema)(source)

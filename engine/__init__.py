@@ -4,7 +4,8 @@ callers.py    Engine: futures, threads and streams around the scheduler
 scheduler.py  which rows run in the next step, and the step itself
 paged.py      the cache: pages of keys and values that rows borrow, share and give back
 attention.py  attention straight from those pages
-kernels.py    faster linear layers, beside the model rather than in it
+twin.py       the model with faster parts swapped in, beside the user's own
+kernels.py    those parts: packed linear layers and a leaner norm
 quantize.py   int8 and int4 linear layers
 beam.py       beam search
 memory.py     how much memory there is to spend

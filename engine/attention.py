@@ -7,13 +7,16 @@ table, each with a weight, and copies nothing:
     a key page is (D, PAGE):    its scores are the sum of its D rows, weighted by the query's channels
     a value page is (PAGE, D):  the output is the sum of its PAGE rows, weighted by the softmax
 
-All indices and masks are the same in every layer, so they are built once a step.
+Rows behind one long prefix attend to it in a single call, and each to the rest on its own. Two such halves combine
+exactly, given how much softmax weight each had before it was normalised: the log of its sum of exponentials, `lse`.
+
+All indices and masks are the same in every layer, so they are built once a step, into functions that read.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -21,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .paged import PAGE, PagedCache, pages_for
+from .paged import PAGE, PagedCache, common_length
 
 if TYPE_CHECKING or __package__ == "engine":
     from model import Attend, Config
@@ -30,11 +33,14 @@ else:
     from ..model import Attend, Config
     from ..row import Row
 
-GATHER_ABOVE = 24  # tokens x pages from which a chunk is worth a call of its own
-SHARERS = 4  # tokens that must read the same pages before one matmul beats a bag for each
+GATHER_ABOVE = 1536  # new tokens x all tokens, from which a chunk is worth a call of its own
+LONG_PREFIX = 192 // PAGE  # pages, from which a prefix is worth one
+# The kernel behind scaled_dot_product_attention on a CPU. It is private, but it also returns lse.
+FLASH = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
 
-# (one layer's pages, q (Q, KV, G, D), window) -> (Q, KV, G, D), where G query heads share each KV head
-Reader = Callable[[Tensor, Tensor, int | None], Tensor]
+# (one layer's pages, q (KV, Q, G, D), window) -> output (KV, Q, G, D) and, behind a prefix, lse (KV, Q, G).
+# G query heads share each KV head.
+Reader = Callable[[Tensor, Tensor, int | None], tuple[Tensor, Tensor | None]]
 
 
 @dataclass
@@ -44,125 +50,162 @@ class Chunk:
     row: Row
     positions: range
     pages: list[int]  # all that these tokens can see
+    skip: int = 0  # how many of them are a prefix that is read for many rows at once
 
     @property
-    def is_long(self) -> bool:
-        return len(self.positions) > 1 and len(self.positions) * len(self.pages) > GATHER_ABOVE
+    def kind(self) -> int:
+        """0 for a long chunk. Short ones are padded to the longest of their kind, so it tells lengths apart."""
+        n_new, n_keys = len(self.positions), self.positions.stop - self.skip * PAGE
+        return 0 if n_new > 1 and n_new * n_keys > GATHER_ABOVE else 1 + (n_keys // 512).bit_length()
 
 
-def make_chunk(row: Row, end: int, paged: PagedCache) -> Chunk:
-    return Chunk(row, range(row.n_cached, end), paged.tables[row][: pages_for(end)])
-
-
-def group_chunks(chunks: list[Chunk]) -> list[list[Chunk]]:
-    """Long chunks go alone. Short ones go with those of the same prefix and of about the same length."""
-    sharers = Counter(chunk.pages[0] for chunk in chunks if not chunk.is_long for _ in chunk.positions)
-    groups: dict[object, list[Chunk]] = defaultdict(list)
+def group_by_prefix(chunks: list[Chunk], config: Config, on_cpu: bool) -> list[list[Chunk]]:
+    """The chunks in the order in which they are fed: by their long prefix, if they share one, and then by kind."""
+    families: dict[int | None, list[Chunk]] = defaultdict(list)
     for chunk in chunks:
-        prefix = chunk.pages[0] if len(chunk.pages) > 4 and sharers[chunk.pages[0]] >= SHARERS else None
-        groups[chunk.row if chunk.is_long else (prefix, (len(chunk.pages) // 8).bit_length())].append(chunk)
-    return list(groups.values())
+        sees_all = config.window is None or chunk.positions.stop <= config.window
+        may_share = on_cpu and FLASH and sees_all and chunk.positions.start >= LONG_PREFIX * PAGE
+        families[chunk.pages[LONG_PREFIX - 1] if may_share else None].append(chunk)
+    groups, loners = [], families.pop(None, [])
+    for family in families.values():
+        if len(family) < 4:
+            loners += family
+            continue
+        skip = min(min(common_length(c.pages, family[0].pages), c.positions.start // PAGE) for c in family)
+        groups.append([replace(chunk, skip=skip) for chunk in family])
+    return [sorted(group, key=lambda chunk: chunk.kind) for group in (loners, *groups) if group]
 
 
 def paged_attend(groups: list[list[Chunk]], paged: PagedCache, config: Config) -> Attend:
     """The model's `attend` for one step, whose tokens are those of the groups, in order."""
     KV, D = config.n_kv_heads, config.head_dim
-    sizes = [sum(len(chunk.positions) for chunk in group) for group in groups]
-    tokens = [(chunk.pages[p // PAGE], p % PAGE) for group in groups for chunk in group for p in chunk.positions]
+    places = [(chunk.pages[p // PAGE], p % PAGE) for group in groups for chunk in group for p in chunk.positions]
 
     @cache  # layers may be on different devices
-    def prepare(device: torch.device) -> tuple[Tensor, Tensor, list[Reader]]:
-        page, slot = torch.tensor(tokens, device=device).T[..., None]  # each (N, 1)
-        key_at = page * 2 * KV + torch.arange(KV, device=device)  # (N, KV): which (D, PAGE) sheet
-        key_at = (key_at[..., None] * D + torch.arange(D, device=device)) * PAGE + slot[..., None]  # (N, KV, D)
-        value_at = ((page * 2 + 1) * KV + torch.arange(KV, device=device)) * PAGE + slot  # (N, KV)
-        readers = [(gathering if group[0].is_long else in_place)(group, config, device) for group in groups]
-        return key_at.flatten(), value_at.flatten(), readers
+    def prepare(device: torch.device) -> tuple[Tensor, Tensor, Reader]:
+        page, slot = torch.tensor(places, device=device).T[..., None]  # each (N, 1)
+        sheet = page * 2 * KV + torch.arange(KV, device=device)  # (N, KV): a head's keys in a page; values are KV on
+        key_at = (sheet[..., None] * D + torch.arange(D, device=device)) * PAGE + slot[..., None]  # (N, KV, D)
+        value_at = (sheet + KV) * PAGE + slot  # (N, KV)
+        return key_at, value_at, side_by_side(groups, [group_reader(group, config, device) for group in groups])
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         pages = paged.layers[layer]
-        key_at, value_at, readers = prepare(q.device)
-        pages.view(-1).scatter_(0, key_at, k.reshape(-1).to(pages.dtype))
-        pages.view(-1, D).index_copy_(0, value_at, v.reshape(-1, D).to(pages.dtype))
-        parts = q.to(pages.dtype).unflatten(1, (KV, -1)).split(sizes)
-        mixed = [read(pages, part, window) for read, part in zip(readers, parts, strict=True)]
-        return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).flatten(1, 2)
+        key_at, value_at, read = prepare(q.device)
+        if q.dtype != pages.dtype:  # under autocast
+            q, k, v = (x.to(pages.dtype) for x in (q, k, v))
+        pages.put_(key_at, k)
+        pages.view(-1, D).index_put_((value_at,), v)
+        mixed, _ = read(pages, q.view(q.shape[0], KV, -1, D).transpose(0, 1), window)
+        return mixed.transpose(0, 1).flatten(1, 2)  # (N, H, D)
 
     return attend
 
 
-def make_bias(positions: Tensor, n_keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
-    """(Q, n_keys) to add to the scores: 0 where the query may see the key, -inf where not."""
-    age = positions[:, None] - torch.arange(n_keys, device=positions.device)
-    hidden = (age < 0) | (age >= (window or n_keys))
-    return torch.zeros_like(age, dtype=dtype).masked_fill_(hidden, -math.inf)
+def side_by_side(parts: list[list[Chunk]], readers: list[Reader]) -> Reader:
+    """One reader out of several, each for its own stretch of the queries."""
+    sizes = [sum(len(chunk.positions) for chunk in part) for part in parts]
+
+    def read(pages: Tensor, q: Tensor, window: int | None) -> tuple[Tensor, Tensor | None]:
+        outputs = [reader(pages, part, window) for reader, part in zip(readers, q.split(sizes, 1), strict=True)]
+        lses = [lse for _, lse in outputs if lse is not None]
+        return torch.cat([mixed for mixed, _ in outputs], 1), torch.cat(lses, 1) if lses else None
+
+    return read if len(readers) > 1 else readers[0]
 
 
-def gather(pages: Tensor, table: Tensor, D: int) -> tuple[Tensor, Tensor]:
-    """Copy the pages of a table into plain keys (KV, D, T) and values (KV, T, D)."""
-    keys, values = pages.index_select(0, table).unbind(1)  # each (pages, KV, PAGE * D)
-    keys = keys.unflatten(2, (D, PAGE)).permute(1, 2, 0, 3).flatten(2)
-    return keys, values.unflatten(2, (PAGE, D)).transpose(0, 1).flatten(1, 2)
+def group_reader(group: list[Chunk], config: Config, device: torch.device) -> Reader:
+    by_kind = defaultdict(list)
+    for i, chunk in enumerate(group):
+        by_kind[chunk.kind or -1 - i].append(chunk)  # a long chunk goes alone
+    parts = list(by_kind.values())
+    read_own = side_by_side(parts, [(in_place if part[0].kind else gathering)(part, config, device) for part in parts])
+    if not group[0].skip:
+        return read_own
+    gather_prefix = gatherer(group[0].pages[: group[0].skip], config, device)
 
-
-def gathering(group: list[Chunk], config: Config, device: torch.device) -> Reader:
-    (chunk,) = group
-    table, T = torch.tensor(chunk.pages, device=device), chunk.positions.stop
-    positions = torch.tensor(chunk.positions, device=device)
-    bias = cache(lambda window, dtype: make_bias(positions, T, window, dtype))
-
-    def read(pages: Tensor, q: Tensor, window: int | None) -> Tensor:
-        keys, values = gather(pages, table, config.head_dim)
-        keys, values = keys[None, :, :, :T].mT.contiguous(), values[None, :, :T]  # (1, KV, T, D)
-        heads = q.flatten(1, 2).transpose(0, 1)[None]  # (1, H, Q, D)
-        mixed = F.scaled_dot_product_attention(heads, keys, values, bias(window, q.dtype), enable_gqa=True)
-        return mixed[0].transpose(0, 1).unflatten(1, q.shape[1:3])
+    def read(pages: Tensor, q: Tensor, window: int | None) -> tuple[Tensor, None]:
+        own, own_lse = read_own(pages, q, window)
+        assert FLASH and own_lse is not None
+        shared, shared_lse = FLASH(q.flatten(1, 2)[None], *gather_prefix(pages))
+        share = (shared_lse.reshape(own_lse.shape) - own_lse).sigmoid_()  # e^a / (e^a + e^b)
+        return own.lerp_(shared.reshape(own.shape), share[..., None].to(own.dtype)), None
 
     return read
 
 
-def in_place(group: list[Chunk], config: Config, device: torch.device) -> Reader:
-    KV, G, D = config.n_kv_heads, config.n_heads // config.n_kv_heads, config.head_dim
-    tables = [chunk.pages for chunk in group for _ in chunk.positions]  # one for each query
-    positions = torch.tensor([p for chunk in group for p in chunk.positions], device=device)
-    Q, longest = len(tables), max(map(len, tables))
+def make_bias(part: list[Chunk], n_keys: int, device: torch.device) -> Callable[[int | None, torch.dtype], Tensor]:
+    """For a window, (Q, n_keys) to add to the scores: 0 where the query may see the key, -inf where not."""
+    positions = torch.tensor([p - chunk.skip * PAGE for chunk in part for p in chunk.positions], device=device)
+    age = positions[:, None] - torch.arange(n_keys, device=device)
 
-    # The first S pages are the same for all queries, and get a matmul. The other M are each query's own.
-    S = 0
-    while Q >= SHARERS and all(len(table) - 1 > S and table[S] == tables[0][S] for table in tables):
-        S += 1
-    M = longest - S
-    shared = torch.tensor(tables[0][:S], dtype=torch.int32, device=device)
-    own = torch.tensor(
-        [table[S:] + [-1] * (longest - len(table)) for table in tables], dtype=torch.int32, device=device
-    )
+    @cache
+    def bias(window: int | None, dtype: torch.dtype) -> Tensor:
+        return torch.zeros_like(age, dtype=dtype).masked_fill_((age < 0) | (age >= (window or n_keys)), -math.inf)
+
+    return bias
+
+
+def gatherer(table: list[int], config: Config, device: torch.device) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """A function that copies these pages out of a layer, as plain keys and values, each (1, KV, T, D)."""
+    KV, D = config.n_kv_heads, config.head_dim
+    sheets = (torch.tensor(table, device=device) * 2 * KV + torch.arange(2 * KV, device=device)[:, None]).flatten()
+
+    def gather(pages: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = pages.view(-1, PAGE * D).index_select(0, sheets).chunk(2)
+        return keys.view(-1, D, PAGE).mT.contiguous().view(1, KV, -1, D), values.view(1, KV, -1, D)
+
+    return gather
+
+
+def gathering(part: list[Chunk], config: Config, device: torch.device) -> Reader:
+    (chunk,) = part
+    gather = gatherer(chunk.pages[chunk.skip :], config, device)
+    bias = make_bias(part, (len(chunk.pages) - chunk.skip) * PAGE, device)
+
+    def read(pages: Tensor, q: Tensor, window: int | None) -> tuple[Tensor, Tensor | None]:
+        # As a batch of KV with G heads each, all of which see the same keys.
+        keys, values = (x.transpose(0, 1).expand(-1, q.shape[2], -1, -1) for x in gather(pages))
+        if FLASH and chunk.skip:
+            mixed, lse = FLASH(q.transpose(1, 2), keys, values, attn_mask=bias(window, q.dtype))
+            return mixed.transpose(1, 2), lse.transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, bias(window, q.dtype))
+        return mixed.transpose(1, 2), None
+
+    return read
+
+
+def in_place(part: list[Chunk], config: Config, device: torch.device) -> Reader:
+    KV, G, D = config.n_kv_heads, config.n_heads // config.n_kv_heads, config.head_dim
+    tables = [chunk.pages[chunk.skip :] for chunk in part for _ in chunk.positions]  # one for each query
+    Q, M = len(tables), max(map(len, tables))
+    bias = make_bias(part, M * PAGE, device)
 
     def count_to(n: int) -> Tensor:
         return torch.arange(n, dtype=torch.int32, device=device)
 
     # A bag is one head of one query on one page. Where a short row has no page the bag is empty, and costs nothing.
-    own = own[None, :, None, :].expand(KV, Q, G, M)
-    exists = (own >= 0).flatten()
-    bags = exists.nonzero()[:, 0]
-    sheets = (own * 2 * KV + count_to(KV)[:, None, None, None]).flatten()[bags, None]  # (bags, 1)
+    page = torch.tensor([table + [-1] * (M - len(table)) for table in tables], dtype=torch.int32)
+    page = page[None, :, None, :].expand(KV, Q, G, M)
+    exists = (page >= 0).flatten()
+    bags, page = exists.nonzero()[:, 0].to(device), page.to(device)  # nonzero on the host, where it waits for nothing
+    sheets = (page * 2 * KV + count_to(KV)[:, None, None, None]).flatten()[bags, None]  # (bags, 1)
     key_rows, value_rows = (sheets * D + count_to(D)).flatten(), ((sheets + KV) * PAGE + count_to(PAGE)).flatten()
-    bags_before = exists.cumsum(0, dtype=torch.int32) - exists.int()
+    bags_before = (exists.cumsum(0, dtype=torch.int32) - exists.int()).to(device)
     key_offsets, value_offsets, query_of_bag = bags_before * D, bags_before[::M] * PAGE, bags // M
-    bias = cache(lambda window, dtype: make_bias(positions, longest * PAGE, window, dtype)[:, None])
 
-    def read(pages: Tensor, q: Tensor, window: int | None) -> Tensor:
-        q = (q.transpose(0, 1) * D**-0.5).reshape(KV, Q * G, D)
-        channels = q.reshape(-1, D).index_select(0, query_of_bag).view(-1)
-        scores = F.embedding_bag(key_rows, pages.view(-1, PAGE), key_offsets, mode="sum", per_sample_weights=channels)
-        scores = scores.view(KV, Q * G, M * PAGE)
-        if S:
-            shared_keys, shared_values = gather(pages, shared, D)
-            scores = torch.cat([q @ shared_keys, scores], dim=-1)
-        probs = scores.view(KV, Q, G, -1).add_(bias(window, q.dtype)).softmax(-1).view(KV, Q * G, -1)
-        weights = probs[..., S * PAGE :].reshape(-1, PAGE).index_select(0, bags).view(-1)
-        mixed = F.embedding_bag(value_rows, pages.view(-1, D), value_offsets, mode="sum", per_sample_weights=weights)
-        if S:
-            mixed.view(KV, Q * G, D).baddbmm_(probs[..., : S * PAGE], shared_values)
-        return mixed.view(KV, Q, G, D).transpose(0, 1)
+    def read(pages: Tensor, q: Tensor, window: int | None) -> tuple[Tensor, Tensor | None]:
+        channels = torch.mul(q, D**-0.5, out=q.new_empty(q.shape)).view(-1, D).index_select(0, query_of_bag)
+        scores = weighted_sums(pages.view(-1, PAGE), key_rows, key_offsets, channels)
+        scores = scores.view(KV, Q, G, M * PAGE).add_(bias(window, q.dtype)[:, None])
+        probs = scores.softmax(-1)
+        mixed = weighted_sums(pages.view(-1, D), value_rows, value_offsets, probs.view(-1, PAGE).index_select(0, bags))
+        lse = scores.amax(-1).float() - probs.amax(-1).float().log() if part[0].skip else None
+        return mixed.view(KV, Q, G, D), lse
 
     return read
+
+
+def weighted_sums(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
+    """For each bag i, the sum of table[rows[j]] * weights[j] over offsets[i] <= j < offsets[i + 1]."""
+    return F.embedding_bag(rows, table, offsets, mode="sum", per_sample_weights=weights.view(-1))

@@ -51,24 +51,32 @@ class BeamSearch(Task):
             self.logits.clear()
 
     def advance(self, paged: PagedCache) -> None:
-        width, length = self.request.num_beams, len(self.rows[0].logprobs or []) + 1
+        width, penalty = self.request.num_beams, self.request.length_penalty
+        length = len(self.rows[0].logprobs or []) + 1  # of the children
         live: list[tuple[float, Row, Row]] = []
+        closed: set[Row] = set()
         for place, (total, parent, token) in enumerate(self.candidates()):
             child = parent.fork()
             if not child.unscored:
                 child.append(token)
             child.record_logprob(self.logits[parent])
+            if has_closed(parent, child):
+                # Tokens that did not fit the limit all gave way to one closing. It counts once, at its own price.
+                if parent in closed:
+                    continue
+                closed.add(parent)
+                total = self.totals[self.rows.index(parent)] + sum((child.logprobs or [])[length - 1 :])
             if not child.done:
                 live.append((total, child, parent))
             elif place < width:
-                self.finished.append((total / length**self.request.length_penalty, child))
+                self.finished.append((total / (len(child.logprobs or []) or 1) ** penalty, child))
         live = sorted(live, key=lambda beam: -beam[0])[:width]
         self.finished = sorted(self.finished, key=lambda beam: -beam[0])[:width]
         if not live and not self.finished:
             raise ValueError(NO_TOKEN)
 
         # Give up once even the best live beam, if it ended now, would not beat the worst finished one.
-        best_hope = live[0][0] / length**self.request.length_penalty if live else -math.inf
+        best_hope = live[0][0] / length**penalty if live else -math.inf
         if len(self.finished) == width and best_hope <= self.finished[-1][0]:
             live = []
         for _, child, parent in live:
@@ -116,3 +124,10 @@ class BeamSearch(Task):
         )
         results += [Result(self.request.index, 0, None, "error", error=error)] * self.request.n
         return [replace(result, sample=sample) for sample, result in enumerate(results[: self.request.n])]
+
+
+def has_closed(parent: Row, child: Row) -> bool:
+    """Whether the child is its parent's closing, just written."""
+    if parent.guide is None or parent.finish_reason is not None or child.finish_reason != "length":
+        return False
+    return child.tokens[len(parent.tokens) :] == parent.guide.closing(parent.state)

@@ -1,37 +1,42 @@
-"""Faster linear layers on a CPU, kept beside the model so that the model itself is never touched.
+"""Faster layers for a CPU. twin.py puts them into a copy of the model, so that the model itself is never touched.
 
-A matmul first rearranges its weights into tiles that suit the CPU's registers. With a few dozen rows that takes about as
-long as the multiplying. oneDNN can do it once, ahead of time ("packing"), for the price of a second copy of the weights.
-Its operators are private and drop gradients, so we probe them, and put them only into a twin of the model.
+A matmul first rearranges its weights into tiles that suit the CPU's registers, and with a few dozen rows that takes
+about as long as the multiplying. "Packing" does it once, for the price of a second copy of the weights.
+
+Most checkpoints were saved in 16 bits, so float32 only appends zeros to their weights. FBGEMM can keep such weights
+in 16 bits and widen them in the registers: the same float32 arithmetic, with half the bytes to fetch. Other weights
+go to oneDNN. The operators of both are private and drop gradients, so each is probed before it is trusted.
 """
 
-import copy
+from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from .memory import free_memory
-
-if TYPE_CHECKING or __package__ == "engine":
-    from model import Attend, Transformer
-else:
-    from ..model import Attend, Transformer
-
 
 class PackedLinear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: nn.Linear, narrow: bool) -> None:
         super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 64)  # tuned for 64 rows
-        self.bias = None if linear.bias is None else linear.bias.detach().clone()
-        self.fingerprint = fingerprint(linear)
+        weight, bias = linear.weight.detach(), None if linear.bias is None else linear.bias.detach().clone()
+        self.narrow, self.out_features, self.fingerprint = narrow, len(weight), fingerprint(linear)
+        if narrow:
+            self.packed = torch.ops.quantized.linear_prepack_fp16(
+                weight.float(), None if bias is None else bias.float()
+            )
+        else:
+            self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(weight, 64), bias  # for about 64 rows
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(x) == 0:
-            return x.new_empty(0, len(self.packed))
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+        y: Tensor
+        if x.shape[0] == 0:  # the head, in the middle of a long prompt
+            y = x.new_empty(0, self.out_features)
+        elif self.narrow:
+            y = torch.ops.quantized.linear_dynamic_fp16(x.float(), self.packed)
+            y = y if y.dtype == x.dtype else y.to(x.dtype)
+        else:
+            y = torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
         return y
 
 
@@ -39,66 +44,48 @@ PACKS: WeakKeyDictionary[nn.Linear, PackedLinear] = WeakKeyDictionary()  # from 
 
 
 def fingerprint(linear: nn.Linear) -> Tensor:
-    """The layer's answer to one fixed input. Tensor._version is no use: it misses .data updates and fused optimisers."""
-    probe = torch.arange(1, linear.weight.shape[1] + 1).sin().to(linear.weight.dtype)
+    """The layer's answer to a fixed input. Tensor._version would miss .data updates and fused optimisers."""
+    probe = torch.arange(1, linear.weight.shape[1] + 1, device="cpu").sin().to(linear.weight.dtype)
     answer = linear.weight.detach() @ probe
     return answer if linear.bias is None else torch.cat([answer, linear.bias.detach()])
 
 
+def fits_16_bits(weight: Tensor) -> bool:
+    """Whether float16 holds these weights, to within less than a float32 matmul's own rounding."""
+    pieces = (piece.float() for piece in weight.detach().split(256))  # so that the copies stay small
+    return all((piece.half().float() - piece).norm() <= 2**-22 * piece.norm() for piece in pieces)
+
+
 @cache
-def can_pack(dtype: torch.dtype) -> bool:
-    """Whether this build of PyTorch on this CPU has the operators, and they give the right answer."""
+def can_pack(dtype: torch.dtype, narrow: bool) -> bool:
+    """Whether this build of PyTorch on this CPU has the operators, and they lose no digits."""
     linear = nn.Linear(32, 32, bias=False, device="meta")
-    linear.weight = nn.Parameter(torch.eye(32, dtype=dtype).roll(1, 0))
-    x = torch.arange(64, dtype=dtype).view(2, 32)
+    linear.weight = nn.Parameter(torch.eye(32, dtype=dtype, device="cpu").roll(1, 0))
+    x = torch.arange(64, dtype=dtype, device="cpu").view(2, 32) / 7
     try:
-        return torch.equal(PackedLinear(linear)(x), x.roll(1, 1))
+        return torch.equal(PackedLinear(linear, narrow)(x), x.roll(1, 1))
     except (AttributeError, RuntimeError, TypeError):
         return False
 
 
 def packed(linear: nn.Linear) -> nn.Module:
+    """A faster layer with the same weights as `linear` has now, or else `linear` itself."""
     weight = linear.weight
-    if type(weight) is not nn.Parameter or not weight.is_cpu or not can_pack(weight.dtype):
+    if type(weight) is not nn.Parameter or not weight.is_cpu:
         return linear
-    known = PACKS.get(linear)
-    if known is None or known.packed.dtype != weight.dtype or not torch.equal(known.fingerprint, fingerprint(linear)):
-        known = PACKS[linear] = PackedLinear(linear)
-    return known
+    if known := PACKS.pop(linear, None):
+        now = fingerprint(linear)
+        if now.dtype == known.fingerprint.dtype and torch.equal(now, known.fingerprint):
+            return PACKS.setdefault(linear, known)
+    # In half precision oneDNN comes first, as it uses the CPU's own instructions for that, where there are any.
+    for narrow in (True, False) if weight.dtype == torch.float32 else (False, True):
+        if can_pack(weight.dtype, narrow) and (not narrow or fits_16_bits(weight)):
+            return PACKS.setdefault(linear, PackedLinear(linear, narrow))
+    return linear
 
 
-def is_customised(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
-
-
-def make_twin(module: nn.Module) -> nn.Module:
-    """A shallow copy with packed linears. Whatever a user has hooked or patched is used as it is."""
-    if is_customised(module):
-        return module
-    if type(module) is nn.Linear:
-        return packed(module)
-    twin = copy.copy(module)
-    twin._modules = {name: child and make_twin(child) for name, child in module._modules.items()}
-    return twin
-
-
-class FastModel:
-    """Runs a model, with the weights that it had when this was made, on lists of ints."""
-
-    def __init__(self, model: Transformer) -> None:
-        self.model, self.modules = model, list(model.modules())
-        unpacked = sum(m.weight.nbytes for m in self.modules if type(m) is nn.Linear and m not in PACKS)
-        self.has_room = unpacked < free_memory(torch.device("cpu")) // 2
-        self.customised: list[bool] = []
-        self.twin: nn.Module = model
-
-    def __call__(self, ids: list[int], positions: list[int], attend: Attend, keep: list[int]) -> Tensor:
-        customised = [is_customised(module) for module in self.modules]
-        if self.has_room and customised != self.customised:  # at first, and if a hook comes or goes in mid-run
-            self.twin, self.customised = make_twin(self.model), customised
-
-        def tensor(values: list[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.long, device=self.model.device)
-
-        logits: Tensor = self.twin(tensor(ids), positions=tensor(positions), attend=attend, keep=tensor(keep))
-        return logits
+def fast_rms_norm(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
+    """x / sqrt(mean(x^2) + eps) = sqrt(C) x / hypot(|x|, sqrt(C eps)), which takes half as many operations."""
+    width = len(norm.weight)
+    weight, floor = norm.weight.detach() * width**0.5, norm.weight.new_tensor((width * (norm.eps or 0)) ** 0.5)
+    return lambda x: (x * weight).div_(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor))

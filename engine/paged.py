@@ -9,7 +9,9 @@ point at the same pages. A shared page is never written to: the row that needs t
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
+from torch import Tensor
 
 if TYPE_CHECKING or __package__ == "engine":
     from model import Transformer
@@ -18,11 +20,25 @@ else:
     from ..model import Transformer
     from ..row import Row
 
-PAGE = 64  # positions in a page
+PAGE = 32  # positions in a page
 
 
 def pages_for(n_tokens: int) -> int:
     return -(-n_tokens // PAGE)
+
+
+def common_length(a: list[int], b: list[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def allocate(n_pages: int, like: Tensor) -> Tensor:
+    """Uninitialised pages. On a CPU they come from numpy, which asks Linux for huge pages: far fewer page faults."""
+    shape = torch.Size([n_pages, *like.shape[1:]])
+    if not like.is_cpu:
+        return like.new_empty(shape)
+    size = shape.numel() * like.element_size()
+    memory = torch.from_numpy(np.empty(size + 64, np.uint8))
+    return memory[-memory.data_ptr() % 64 :][:size].view(like.dtype).view(shape)  # from the start of a cache line
 
 
 class PagedCache:
@@ -84,19 +100,19 @@ class PagedCache:
                 self.free.append(page)
 
     def grow(self, missing: int) -> None:
-        """Add at least `missing` pages. Doubling keeps the copying rare; if that is too much, add just enough."""
+        """Add at least `missing` pages. Fourfold keeps the copying rare; if that is too much, add just enough."""
         if missing <= 0:
             return
         size = len(self.users)
         try:
-            self.resize(min(max(size + missing, 2 * size), self.max_pages))
-        except RuntimeError:
+            self.resize(min(max(size + missing, 4 * size), self.max_pages))
+        except (RuntimeError, MemoryError):
             self.resize(size + missing)
 
     def resize(self, n_pages: int) -> None:
         size = len(self.users)
         for i, old in enumerate(self.layers):  # a layer at a time, so that only one exists twice
-            self.layers[i] = torch.empty(n_pages, *old.shape[1:], dtype=old.dtype, device=old.device)
+            self.layers[i] = allocate(n_pages, like=old)
             self.layers[i][:size] = old[:size]
         self.users += [0] * (n_pages - size)
         self.free[:0] = reversed(range(size, n_pages))  # taken last, as memory is slow at its first touch

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from .attention import Chunk, group_chunks, make_chunk, paged_attend
+from .attention import Chunk, group_by_prefix, paged_attend
 from .beam import BeamSearch
-from .kernels import FastModel
 from .memory import free_memory, is_out_of_memory
-from .paged import PAGE, PagedCache, pages_for
+from .paged import PAGE, PagedCache, common_length, pages_for
+from .twin import Twin
 
 if TYPE_CHECKING or __package__ == "engine":
     from model import Transformer
@@ -46,7 +46,7 @@ class Scheduler:
         self.batch: dict[Row, Task] = {}  # the rows of the latest step
         self.finished: deque[Row] = deque()
         self.halvings = self.failures = self.calm = 0  # see shrink()
-        self.fast: FastModel | None = None  # None while idle
+        self.twin: Twin | None = None  # None while idle
         self.paged = self.new_cache()
 
     def new_cache(self) -> PagedCache:
@@ -68,7 +68,7 @@ class Scheduler:
 
     def clear(self) -> None:
         """Go idle. The weights may change before the next task comes, so nothing that was made from them is kept."""
-        self.tasks, self.batch, self.fast = {}, {}, None
+        self.tasks, self.batch, self.twin = {}, {}, None
         self.forget_pages()
 
     def forget_pages(self) -> None:
@@ -100,8 +100,8 @@ class Scheduler:
 
     def plan(self) -> list[Chunk]:
         """Choose this step's rows, and give them pages."""
-        if self.fast is None:
-            self.fast = FastModel(self.model)
+        if self.twin is None:
+            self.twin = Twin(self.model)
             self.forget_pages()  # the model may have moved to another device or dtype
         seats, tokens = (max(1, limit >> self.halvings) for limit in (self.batch_size, self.step_tokens))
         work = ((task, row, end) for task in self.tasks for row, end in task.work())
@@ -112,8 +112,9 @@ class Scheduler:
             self.batch[row] = task
             if not self.find_pages(row, end, chunks):
                 break
-            chunks.append(make_chunk(row, min(end, row.n_cached + tokens), self.paged))
-            tokens -= len(chunks[-1].positions)
+            end = min(end, row.n_cached + tokens)
+            chunks.append(Chunk(row, range(row.n_cached, end), self.paged.tables[row][: pages_for(end)]))
+            tokens -= end - row.n_cached
             if tokens == 0:
                 break
         return chunks
@@ -163,15 +164,15 @@ class Scheduler:
 
     def forward(self, chunks: list[Chunk]) -> Tensor | None:
         """The logits that the chunks' rows need, in the order of the chunks. None if the memory ran out."""
-        assert self.fast is not None
-        groups = group_chunks(chunks)
+        assert self.twin is not None
+        groups = group_by_prefix(chunks, self.model.config, all(layer.is_cpu for layer in self.paged.layers))
         chunks[:] = [chunk for group in groups for chunk in group]
         tokens = [(chunk.row, position) for chunk in chunks for position in chunk.positions]
         ids, positions = [row.tokens[position] for row, position in tokens], [position for _, position in tokens]
         keep = [i for i, (row, position) in enumerate(tokens) if position >= row.next_logits_at]
         try:
             attend = paged_attend(groups, self.paged, self.model.config)
-            logits = self.fast(ids, positions, attend, keep)
+            logits = self.twin(ids, positions, attend, keep)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -182,6 +183,7 @@ class Scheduler:
             self.halvings -= 1
         return logits
 
+    @torch.inference_mode()  # to change the logits in place
     def take(self, chunks: list[Chunk], logits: Tensor) -> Outcomes:
         """Hand each row its logits (kept tokens, V)."""
         outcomes: Outcomes = {}
@@ -221,7 +223,3 @@ class Scheduler:
         if self.failures == HOPELESS:
             oldest[0].error = f"out of memory, even with this row of {len(oldest[0].tokens)} tokens alone"
             self.halvings = self.failures = 0
-
-
-def common_length(a: list[int], b: list[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

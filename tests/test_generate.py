@@ -346,6 +346,6 @@ def test_the_engine_works_without_the_private_operators(tiny, monkeypatch):
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None)
     kernels.can_pack.cache_clear()
     try:
-        assert generate(*tiny, "Hello", max_new_tokens=8) == expected
+        assert generate(copy.deepcopy(tiny[0]), tiny[1], "Hello", max_new_tokens=8) == expected
     finally:
         kernels.can_pack.cache_clear()

@@ -1,0 +1,108 @@
+"""Packed and quantised linear layers against plain float32 arithmetic."""
+
+import copy
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from scripted import random_prompts, tokens
+from torch import nn
+
+from engine import kernels
+from engine.quantize import GROUP, Int4Linear, Int8Linear
+from generate import generate, generate_batch, load, score
+
+
+def random_linear(n_in, n_out, bias=True):
+    torch.manual_seed(0)
+    return nn.Linear(n_in, n_out, bias).requires_grad_(False)
+
+
+def without(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, None)
+
+
+def relative_error(ours, exact):
+    return ((ours - exact).norm() / exact.norm()).item()
+
+
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e7])
+def test_packing_keeps_float32s_precision_whatever_the_weights(saved_as, scale):
+    linear, x = random_linear(600, 70), torch.randn(9, 600)
+    linear.weight.copy_(linear.weight.to(saved_as).float() * 2 ** round(math.log2(scale)))
+    linear.bias *= scale
+    before, exact = linear.weight.clone(), copy.deepcopy(linear).double()(x.double())
+    assert relative_error(kernels.packed(linear)(x), exact) < 1e-6
+    assert torch.equal(linear.weight, before)
+    assert kernels.fits_16_bits(linear.weight) == (saved_as != torch.float32 and scale == 1)
+
+
+def test_a_pack_is_kept_until_its_layer_changes():
+    linear, x = random_linear(64, 32), torch.randn(3, 64)
+    linear.weight.copy_(linear.weight.half())
+    assert kernels.packed(linear) is kernels.packed(linear)
+    for change in (lambda: linear.bias.data.add_(1), lambda: linear.weight.data[3, 5].add_(1e-3)):
+        change()
+        torch.testing.assert_close(kernels.packed(linear)(x), linear(x))
+
+
+@pytest.mark.parametrize("has_kernel", [True, False])
+@pytest.mark.parametrize(("n_in", "n_out"), [(576, 96), (48, 70)])
+def test_int8_is_close_despite_outliers_and_rows_do_not_affect_each_other(monkeypatch, has_kernel, n_in, n_out):
+    if not has_kernel:
+        without(monkeypatch, torch, "_make_per_channel_quantized_tensor")
+    linear = random_linear(n_in, n_out)
+    layer, x = Int8Linear(linear), torch.randn(2, 5, n_in)
+    x[..., 7] *= 50
+    x[0, 0], x[0, 1] = 0, x[0, 1] * 1e4
+    for ours, exact in zip(layer(x).flatten(0, 1), linear(x).flatten(0, 1), strict=True):
+        assert relative_error(ours, exact) < 0.03
+    torch.testing.assert_close(layer(x)[1, 2], layer(x[1, 2:3])[0], atol=1e-4, rtol=1e-5)
+    assert layer(x[:, :0]).shape == (2, 0, n_out)
+    assert torch.equal(copy.deepcopy(layer)(x), layer(x))
+
+
+@pytest.mark.parametrize("has_kernel", [True, False])
+@pytest.mark.parametrize(("n_in", "n_out"), [(576, 96), (48, 70)])
+def test_int4_equals_its_weights_dequantised(monkeypatch, has_kernel, n_in, n_out):
+    if not has_kernel:
+        without(monkeypatch, torch, "_convert_weight_to_int4pack_for_cpu")
+    linear = random_linear(n_in, n_out)
+    layer, x = Int4Linear(linear), torch.randn(2, 5, n_in)
+    assert layer.has_kernel == has_kernel
+
+    # Each weight becomes the nearest of its group's sixteen levels.
+    step, middle = layer.scales.float().transpose(0, 1)[:n_out].repeat_interleave(GROUP, 1)[:, :n_in].unbind(-1)
+    levels = middle[..., None] + step[..., None] * torch.arange(-8, 8)
+    dequantised = levels.gather(-1, (levels - linear.weight[..., None]).abs().argmin(-1, keepdim=True))[..., 0]
+    assert relative_error(dequantised, linear.weight) < 0.08
+    assert relative_error(layer(x), x @ dequantised.T + linear.bias) < (0.005 if has_kernel else 1e-6)
+
+
+def test_int4_holds_the_blocks_in_a_sixth_of_the_memory(smollm):
+    def size(module):
+        return sum(tensor.nbytes for tensor in module.state_dict().values())
+
+    model, _ = load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", quantize="int4")
+    assert size(model.blocks) <= size(smollm[0].blocks) / 6
+
+
+def test_int8_keeps_the_perplexity(smollm):
+    text = (Path(__file__).parent.parent / "bench/gsm8k.json").read_text(encoding="utf-8")
+    text = "\n\n".join(json.loads(text)["questions"][-8:])
+    quantised = load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", quantize="int8")
+    exact, ours = (torch.tensor(score(*pair, "Notes:\n", text, chat=False)).mean() for pair in (smollm, quantised))
+    assert math.exp(exact - ours) < 1.05
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantised_models_run_in_both_loops(tiny_folder, kind):
+    pair, prompts = load(tiny_folder, device="cpu", quantize=kind), random_prompts([3, 40, 9])
+    assert tokens(generate(*pair, prompts, max_new_tokens=3)) == tokens(
+        generate_batch(*pair, prompts, max_new_tokens=3)
+    )
+    with pytest.raises(ValueError, match="int3"):
+        load(tiny_folder, quantize="int3")
