@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
+# In a checkout these files are top-level modules. Installed, they are nanobatch.model and so on.
 if TYPE_CHECKING or not __package__:
     from checkpoint import find_checkpoint, load_model
     from engine import Engine
@@ -40,6 +42,8 @@ else:
     from .task import as_many, check_batch_size, read_requests, score_task, start_task
     from .tokenizer import Tokenizer, load_tokenizer
 
+NO_BEAMS = "the plain loop has no beam search: use generate, or leave out --plain"
+
 
 @torch.no_grad()
 def run_batch(model: Transformer, rows: list[Row]) -> None:
@@ -51,23 +55,23 @@ def run_batch(model: Transformer, rows: list[Row]) -> None:
     rows = [row for row in rows if not row.done]
     cache = KVCache()
     while not all(row.done for row in rows):
-        # What each row has not fed yet: its prompt, then one token at a time, or more after forced text.
+        # What each row has not fed yet, up to its newest token: its prompt, then one token, or a run of forced text.
         spans = [range(0) if row.done else range(row.n_cached, row.next_logits_at + 1) for row in rows]
-        # Padding goes on the left, so that every row's newest token is in the last column.
-        width = max(map(len, spans))
-        positions = [[-1] * (width - len(span)) + list(span) for span in spans]
-        ids = [[row.tokens[p] if p >= 0 else 0 for p in places] for row, places in zip(rows, positions, strict=True)]
-        ids_in, positions_in = torch.tensor([ids, positions], device=model.device)  # each (B, T)
-
-        logits = model(
-            ids_in, positions=positions_in, attend=cache.step(positions_in), keep=slice(-1, None)
-        )  # (B, 1, V)
+        ids, positions = pad_left(rows, spans, model.device)  # each (B, T)
+        logits = model(ids, positions=positions, attend=cache.step(positions), keep=slice(-1, None))  # (B, 1, V)
 
         live = [i for i, row in enumerate(rows) if not row.done]  # a finished row keeps its seat, and feeds padding
         for i in live:
             rows[i].n_cached = spans[i].stop
-        for error in extend([rows[i] for i in live], logits[live, 0]).values():
-            raise error
+        extend([rows[i] for i in live], logits[live, 0])  # each samples a token, and sees whether it has ended
+
+
+def pad_left(rows: list[Row], spans: list[range], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Padding goes on the left, so that every row's newest token is in the last column. Its id does not matter."""
+    width = max(map(len, spans))
+    ids = [[0] * (width - len(span)) + [row.tokens[p] for p in span] for row, span in zip(rows, spans, strict=True)]
+    positions = [[-1] * (width - len(span)) + list(span) for span in spans]
+    return torch.tensor(ids, device=device), torch.tensor(positions, device=device)
 
 
 def generate_batch(
@@ -87,13 +91,10 @@ def generate_batch(
     return collect(finished, prompts, defaults, quiet)
 
 
-NO_BEAMS = "the plain loop has no beam search: use generate, or leave out --plain"
-
-
 def run_plain(
     model: Transformer, tokenizer: Tokenizer, prompts: Any, defaults: Request, batch_size: int | None
 ) -> Generator[list[Result], None, None]:
-    said: set[str] = set()
+    said: set[str] = set()  # the warnings given so far
     requests = read_requests(prompts, defaults, tokenizer, said)
     requests = (replace(request, error=NO_BEAMS) if request.num_beams > 1 else request for request in requests)
     while tasks := [start_task(request, tokenizer, model.config) for request in islice(requests, batch_size)]:
@@ -161,6 +162,8 @@ def score(
 ) -> list[list[float]]:
     """For each prompt and its continuation (text or ids), the log-probability of each of the continuation's tokens."""
     defaults, continuations = job_defaults(**options), list(as_many(continuations))
+    if continuations and all(isinstance(token, int) for token in continuations):  # one continuation alone, as ids
+        continuations = [continuations]
     requests = list(read_requests(prompts, defaults, tokenizer, set()))
     if len(requests) != len(continuations):
         raise ValueError(f"{len(requests)} prompts and {len(continuations)} continuations do not make pairs")

@@ -65,7 +65,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def attend_causal(positions: Tensor, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-    """Attention without a cache: each token sees itself and the real tokens before it."""
+    """Attention without a cache: each token sees itself and the real tokens before it.
+
+    kvcache.py has the same rule. It is written twice so that each file can be copied out alone.
+    """
     q, k, v = (x.transpose(-3, -2) for x in (q, k, v))  # (B, heads, T, D)
     positions = positions.to(q.device)
     query, key = positions[..., None, :, None], positions[..., None, None, :]  # (B, 1, T, 1), (B, 1, 1, T)

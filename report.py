@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
@@ -75,11 +76,19 @@ def progress(total: int | None, seed: int | None, quiet: bool = False) -> Iterat
         print(stats, file=sys.stderr)
 
 
+def warn(message: str) -> None:
+    """Warn from the line in the user's code that called us."""
+    home, frame, level = Path(__file__).parent, sys._getframe(), 1
+    while frame.f_back and Path(frame.f_code.co_filename).parent in (home, home / "engine"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
 def warn_once(message: str, said: set[str]) -> None:
     """`said` is what this job has been told already."""
     if message not in said:
         said.add(message)
-        warnings.warn(message, stacklevel=2)
+        warn(message)
 
 
 def warn_of_options(request: Request, has_chat_template: bool, said: set[str]) -> None:
@@ -96,6 +105,6 @@ def warn_of_options(request: Request, has_chat_template: bool, said: set[str]) -
 
 def warn_of_results(request: Request, results: list[Result], said: set[str]) -> None:
     for error in dict.fromkeys(result.error for result in results if result.error):
-        warnings.warn(f"row {request.index} failed: {error}", stacklevel=2)
+        warn(f"row {request.index} failed: {error}")
     if request.constraint and any(result.finish_reason == "length" for result in results):
         warn_once("some constrained rows ran short of tokens and were closed early: raise max_new_tokens", said)

@@ -7,6 +7,8 @@ model the rest, whether that is a whole prompt, one sampled token or a run of fo
 import codecs
 import copy
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -24,6 +26,8 @@ else:
     from .request import Request, Result
     from .tokenizer import Tokenizer
 
+NO_TOKEN = "no token is possible: the logits are NaN, or all that are allowed are -inf"
+
 
 @dataclass(eq=False)
 class Row:
@@ -34,7 +38,7 @@ class Row:
     limit: int  # the most that len(tokens) may become
     sample: int = 0
     n_cached: int = 0
-    seam: bool = False  # a space at the start of the new text belongs to the prompt
+    strip_space: bool = False  # a space at the start of the new text belongs to the prompt
     guide: Guide | None = None
     state: Any = None  # where the text so far has led in the guide
     written: bytes = b""  # bytes, because a token may hold part of a character
@@ -42,6 +46,7 @@ class Row:
     top_logprobs: list[list[dict[str, Any]]] = field(default_factory=list)
     finish_reason: str | None = None
     error: str | None = None
+    raised: Exception | None = None  # by the user's logits processor
 
     @property
     def index(self) -> int:
@@ -58,23 +63,33 @@ class Row:
 
     @property
     def next_logits_at(self) -> int:
-        """The first position whose logits the row needs. Logits at position p are about token p + 1."""
+        """The first position whose logits the row needs: its last, unless some tokens are unscored."""
         return len(self.tokens) - self.unscored - 1
 
     @property
     def done(self) -> bool:
         return self.error is not None or (self.finish_reason is not None and not self.unscored)
 
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """A ValueError in here, as from a constraint that has passed a limit, ends this row and no other."""
+        try:
+            yield
+        except ValueError as error:
+            self.error = str(error)
+
     def allowed(self) -> NDArray[np.bool_] | None:
         """Which tokens may come next; None for all."""
         if self.guide:
             return self.guide.mask(self.state)
-        if self.seam and len(self.tokens) == self.n_prompt:
+        if self.strip_space and len(self.tokens) == self.n_prompt:
             return starts_with_space(self.tokenizer)
         return None
 
     def append(self, token: int) -> None:
-        """Take the token that the model chose."""
+        """Take the token that the model chose, and end the row if it is the last."""
+        if token < 0:
+            raise ValueError(NO_TOKEN)
         if token in self.tokenizer.eos_ids:
             self.tokens.append(token)
             self.finish_reason = "stop"
@@ -106,7 +121,7 @@ class Row:
         return True
 
     def write_forced(self, guide: Guide) -> None:
-        """Write what the constraint leaves no choice about, without asking the model."""
+        """Write what the constraint leaves no choice about, without asking the model. That may end the row."""
         forced = guide.forced(self.state)
         if forced and not self.write_or_close(guide, forced):
             return
@@ -130,7 +145,7 @@ class Row:
             self.top_logprobs.append([{"id": i, "text": self.tokenizer.decode([i]), "logprob": p} for i, p in pairs])
 
     def new_bytes(self) -> bytes:
-        return self.written.removeprefix(b" ") if self.seam else self.written
+        return self.written.removeprefix(b" ") if self.strip_space else self.written
 
     def stop_at(self) -> int | None:
         """Where in the new bytes the earliest stop string starts. Tokens do not matter: it may span several."""
@@ -157,6 +172,8 @@ class Row:
 
     def result(self) -> Result:
         request, prompt, new = self.request, self.tokens[: self.n_prompt], self.tokens[self.n_prompt :]
+        if self.raised:
+            raise self.raised
         if self.error is not None:
             return Result(self.index, self.sample, None, "error", prompt, [], len(prompt), error=self.error)
         assert self.finish_reason is not None

@@ -21,33 +21,21 @@ else:
 
 COLDEST = 1e-5  # a lower temperature is greedy in all but name, and dividing by it could overflow
 HUGE = 1e30  # as good as infinite, but within float32
-NO_TOKEN = "no token is possible: the logits are NaN, or all that are allowed are -inf"
 
 
-def extend(rows: list[Row], logits: Tensor) -> dict[Row, Exception]:
-    """Move each row on by what its logits (R, V) say. Returns what the users' logits processors raised."""
-    raised: dict[Row, Exception] = {}
+def extend(rows: list[Row], logits: Tensor) -> None:
+    """Move each row on by one token, given its logits (R, V)."""
     wants_raw = any(row.logprobs is not None for row in rows)
     scores = logits.to(torch.float32, copy=wants_raw)  # changed in place from here on
-    choosing = [not row.unscored for row in rows]  # the others know their next token, and only score it
     for i, row in enumerate(rows):
-        try:
-            if choosing[i]:
-                adjust(row, scores[i])
-        except Exception as error:
-            raised[row] = error
+        if not row.unscored:  # if it is, the next token is written already, and only lacks its log-probability
+            adjust(row, scores[i])
     for i, (row, token) in enumerate(zip(rows, choose(rows, scores), strict=True)):
-        if row.done or row in raised:
-            continue
-        try:
-            if choosing[i]:
-                if token < 0:
-                    raise ValueError(NO_TOKEN)
-                row.append(token)
-            row.record_logprob(logits[i])
-        except ValueError as error:  # or a constraint has passed one of its limits
-            row.error = str(error)
-    return raised
+        if row.error is None:
+            with row.failing_alone():
+                if not row.unscored:
+                    row.append(token)
+                row.record_logprob(logits[i])
 
 
 def adjust(row: Row, scores: Tensor) -> None:
@@ -57,20 +45,19 @@ def adjust(row: Row, scores: Tensor) -> None:
         seen = torch.tensor(list(set(row.tokens)), device=scores.device)
         scores[seen] = torch.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
     if row.request.logits_processor:
-        processed = row.request.logits_processor(row, scores)
-        if not isinstance(processed, Tensor) or processed.shape != scores.shape:
-            raise ValueError(f"logits_processor must return a tensor of the shape that it gets, ({len(scores)},)")
-        scores.copy_(processed)
+        try:
+            processed = row.request.logits_processor(row, scores)
+            if not isinstance(processed, Tensor) or processed.shape != scores.shape:
+                raise ValueError(f"logits_processor must return a tensor of the shape that it gets, ({len(scores)},)")
+            scores.copy_(processed)
+        except Exception as error:  # it is raised to this row's caller, and to no other in the batch
+            row.error, row.raised = repr(error), error
     vocabulary = min(len(row.tokenizer.token_bytes), len(scores))
     if vocabulary < len(scores):  # an output head is often padded to a round size
         scores[vocabulary:] = -math.inf
-    try:
-        allowed = row.allowed()
-    except ValueError as error:
-        row.error = str(error)
-        return
-    if allowed is not None:
-        scores[:vocabulary].masked_fill_(torch.from_numpy(~allowed[:vocabulary]).to(scores.device), -math.inf)
+    with row.failing_alone():
+        if (allowed := row.allowed()) is not None:
+            scores[:vocabulary].masked_fill_(torch.from_numpy(~allowed[:vocabulary]).to(scores.device), -math.inf)
 
 
 def choose(rows: list[Row], scores: Tensor) -> list[int]:

@@ -40,8 +40,10 @@ class Task:
         return all(row.done for row in self.rows)
 
     def work(self) -> list[tuple[Row, int]]:
-        """The rows that need the model, each with the position to feed it up to. A last token is never fed."""
-        return [(row, len(row.tokens) - (row.finish_reason is not None)) for row in self.rows if not row.done]
+        """For the engine: the rows that need the model, each with how many of its tokens to feed."""
+        live = [row for row in self.rows if not row.done]
+        # A row that has ended is only being scored, and nobody needs the logits of its last token.
+        return [(row, len(row.tokens) - 1 if row.finish_reason else len(row.tokens)) for row in live]
 
     def results(self) -> list[Result]:
         results = [rank(self.rows)] if self.request.rank_choices else [row.result() for row in self.rows]
@@ -162,10 +164,10 @@ def writing_row(request: Request, tokenizer: Tokenizer, config: Config, ids: lis
             f"{config.context_length}; shorten it or set max_prompt_tokens"
         )
     limit = min(len(ids) + request.max_new_tokens, config.context_length)
-    row = Row(request, tokenizer, list(ids), len(ids), limit, seam=seam == "owed")
+    row = Row(request, tokenizer, list(ids), len(ids), limit, strip_space=seam == "owed")
     row.logprobs = [] if request.logprobs is not None or request.num_beams > 1 else None
     if request.constraint:
-        row.guide, row.seam = guide_for(request, tokenizer, seam)
+        row.guide, row.strip_space = guide_for(request, tokenizer, seam)
         row.state = row.guide.start
         needed = len(row.guide.closing(row.state))
         if needed > row.room:
@@ -228,9 +230,10 @@ def choice_rows(request: Request, tokenizer: Tokenizer, config: Config, ids: lis
         raise ValueError("rank_choices needs choices")
     if any(choice.startswith(" ") for choice in request.choices) and seam == "optional":
         seam = None
+    spaces = {"owed": [" "], "optional": [" ", ""], None: [""]}[seam]
     rows = []
     for choice in dict.fromkeys(request.choices):
-        for space in {"owed": [" "], "optional": [" ", ""], None: [""]}[seam] if choice else [""]:
+        for space in spaces if choice else [""]:
             row = scoring_row(request, tokenizer, config, ids, tokenizer.encode_continuation(space + choice))
             row.written = choice.encode()
             rows.append(row)

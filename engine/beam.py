@@ -15,13 +15,13 @@ from .paged import PagedCache
 
 if TYPE_CHECKING or __package__ == "engine":
     from request import Result
-    from row import Row
-    from sample import COLDEST, NO_TOKEN, adjust, filtered_probs, random_stream
+    from row import NO_TOKEN, Row
+    from sample import COLDEST, adjust, filtered_probs, random_stream
     from task import Task
 else:
     from ..request import Result
-    from ..row import Row
-    from ..sample import COLDEST, NO_TOKEN, adjust, filtered_probs, random_stream
+    from ..row import NO_TOKEN, Row
+    from ..sample import COLDEST, adjust, filtered_probs, random_stream
     from ..task import Task
 
 
@@ -44,18 +44,19 @@ class BeamSearch(Task):
     def take(self, row: Row, logits: Tensor, paged: PagedCache) -> None:
         self.logits[row] = logits
         if len(self.logits) == len(self.rows):
-            try:
+            with row.failing_alone():
                 self.advance(paged)
-            except ValueError as error:
-                row.error = str(error)
             self.logits.clear()
 
     def advance(self, paged: PagedCache) -> None:
         width, penalty = self.request.num_beams, self.request.length_penalty
         length = len(self.rows[0].logprobs or []) + 1  # of the children
+        candidates = self.candidates()
+        if self.done:  # a beam has failed
+            return
         live: list[tuple[float, Row, Row]] = []
         closed: set[Row] = set()
-        for place, (total, parent, token) in enumerate(self.candidates()):
+        for place, (total, parent, token) in enumerate(candidates):
             child = parent.fork()
             if not child.unscored:
                 child.append(token)
@@ -114,7 +115,7 @@ class BeamSearch(Task):
         return [(total, self.rows[at // V], at % V) for total, at in pairs if total > -math.inf]
 
     def results(self) -> list[Result]:
-        errors = [row.error for row in self.rows if row.error is not None]
+        errors = [row.result().error for row in self.rows if row.error is not None]
         beams = [] if errors else self.finished or [(0.0, self.rows[0])]  # the latter had no room to write anything
         results = [
             replace(row.result(), score=score, prompt_tokens_cut=self.tokens_cut or None) for score, row in beams

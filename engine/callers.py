@@ -83,8 +83,12 @@ class Engine:
         """A Future of one prompt's results. Cancelling it frees its rows."""
         task = self._start_one(prompt, options)
         promise = self._enqueue(task)
-        if promise.done() and promise.exception() is None:
-            self._warn(task, promise.result())
+
+        def warn_of_trouble(ended: Promise) -> None:
+            if not ended.cancelled() and ended.exception() is None:
+                self._warn(task, ended.result())
+
+        promise.add_done_callback(warn_of_trouble)
         with self._lock:
             if self._worker is None:
                 self._worker = threading.Thread(target=self._work, name="nanobatch engine")

@@ -85,7 +85,7 @@ class Scheduler:
         try:
             chunks = self.plan()
             if chunks and (logits := self.forward(chunks)) is not None:
-                outcomes |= self.take(chunks, logits)
+                self.take(chunks, logits)
         except BaseException as error:  # KeyboardInterrupt too: it may have left these rows half updated
             outcomes = dict.fromkeys(self.batch.values() or self.tasks, error)
         for row, task in self.batch.items():
@@ -144,7 +144,8 @@ class Scheduler:
             return False
         # A newcomer leaves the others some room to grow, or it would be the one thrown out in the next step.
         newcomer = bool(chunks) and row.n_cached < row.n_prompt
-        while self.paged.needs(row, end) + newcomer * (len(chunks) // 4 + 1) > self.paged.available:
+        spare = len(chunks) // 4 + 1 if newcomer else 0
+        while self.paged.needs(row, end) + spare > self.paged.available:
             if self.finished:
                 self.paged.release(self.finished.popleft())
             elif not newcomer and (others := [other for other in self.paged.tables if other not in self.batch]):
@@ -184,9 +185,8 @@ class Scheduler:
         return logits
 
     @torch.inference_mode()  # to change the logits in place
-    def take(self, chunks: list[Chunk], logits: Tensor) -> Outcomes:
+    def take(self, chunks: list[Chunk], logits: Tensor) -> None:
         """Hand each row its logits (kept tokens, V)."""
-        outcomes: Outcomes = {}
         rows, lasts, at = [], [], 0
         for chunk in chunks:
             row, task = chunk.row, self.batch[chunk.row]
@@ -196,17 +196,12 @@ class Scheduler:
                 row.record_logprob(logits[known])
             at += count
             if count and isinstance(task, BeamSearch):
-                try:
-                    task.take(row, logits[at - 1], self.paged)
-                except Exception as error:  # from this task's logits processor
-                    outcomes[task] = error
+                task.take(row, logits[at - 1], self.paged)
             elif count:
                 rows.append(row)
                 lasts.append(at - 1)
         if rows:
-            raised = extend(rows, logits if len(lasts) == len(logits) else logits[lasts])
-            outcomes |= {self.batch[row]: error for row, error in raised.items()}
-        return outcomes
+            extend(rows, logits if len(lasts) == len(logits) else logits[lasts])
 
     def shrink(self) -> None:
         """Out of memory. No row has changed, so the next step can try again with half as much."""

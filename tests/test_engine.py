@@ -241,6 +241,11 @@ def test_leaving_the_with_block_finishes_what_was_submitted(endless):
     assert [len(future.result(0)) for future in futures] == [2, 2, 2]
 
 
+def test_a_submitted_row_that_is_closed_early_warns(tiny):
+    with pytest.warns(match="closed early"), Engine(*tiny) as engine:
+        engine.submit("Hi", regex="[a-z]{9,}x", max_new_tokens=10, logits_processor=say(*byte_by_byte(tiny[1], "q")))
+
+
 def test_callbacks_may_call_the_engine(endless):
     engine, later, closed = Engine(*endless), [], threading.Event()
 

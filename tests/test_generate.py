@@ -117,6 +117,7 @@ def test_doubtful_options_warn_once(chatty, loop, prompt, options, words):
         warnings.simplefilter("always")
         loop(*chatty, [prompt] * 3, max_new_tokens=2, **options)
     assert [words in str(warning.message) for warning in caught] == [True]
+    assert caught[0].filename == __file__
 
 
 @both_loops

@@ -54,6 +54,7 @@ def test_score(gpt2, reference):
     for ours, (prompt, continuation) in zip(scores, pairs, strict=True):
         assert ours == pytest.approx(expected_logprobs(reference, encode(prompt), encode(continuation)), abs=1e-3)
     assert score(*gpt2, "The capital of France is ", "Paris.")[0] == pytest.approx(scores[0], abs=1e-3)
+    assert score(*gpt2, pairs[0][0], encode(pairs[0][1]))[0] == pytest.approx(scores[0], abs=1e-3)
     assert score(*gpt2, ["Hi"], [""]) == [[]]
 
 
@@ -161,5 +162,7 @@ def test_beams_at_the_edges(tiny):
     assert found.text == "x" and "only 1" in missing.error
     assert generate(*tiny, "Hi", num_beams=2, max_new_tokens=0)[0].text == ""
     assert "e" not in generate(*tiny, "Hi", num_beams=2, stop="e")[0].text
+    with pytest.raises(ValueError, match="invalid literal"):
+        generate(*tiny, "Hi", num_beams=2, logits_processor=lambda row, logits: int("x"))
     with pytest.raises(ValueError, match="no beam search"):
         generate_batch(*tiny, "Hi", num_beams=2)
