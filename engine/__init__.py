@@ -5,7 +5,7 @@ scheduler.py  which rows run in the next step, and the step itself
 paged.py      the cache: pages of keys and values that rows borrow, share and give back
 attention.py  attention straight from those pages
 twin.py       the model with faster parts swapped in, beside the user's own
-kernels.py    those parts: packed linear layers and a leaner norm
+kernels.py    those parts: packed linear layers, and a leaner norm and GELU
 quantize.py   int8 and int4 linear layers
 beam.py       beam search
 memory.py     how much memory there is to spend

@@ -8,6 +8,7 @@ in 16 bits and widen them in the registers: the same float32 arithmetic, with ha
 go to oneDNN. The operators of both are private and drop gradients, so each is probed before it is trusted.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 from weakref import WeakKeyDictionary
@@ -89,3 +90,9 @@ def fast_rms_norm(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
     width = len(norm.weight)
     weight, floor = norm.weight.detach() * width**0.5, norm.weight.new_tensor((width * (norm.eps or 0)) ** 0.5)
     return lambda x: (x * weight).div_(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor))
+
+
+def fast_gelu(x: Tensor) -> Tensor:
+    """GELU's tanh form, through (1 + tanh u) / 2 = sigmoid(2u): on a CPU, sigmoid takes half the time."""
+    scale = (8 / math.pi) ** 0.5
+    return torch.addcmul(x.new_tensor(scale), x, x, value=0.044715 * scale).mul_(x).sigmoid_().mul_(x)

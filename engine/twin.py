@@ -7,13 +7,15 @@ as it is: it runs more slowly, and behaves as its owner expects.
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from .kernels import PACKS, fast_rms_norm, packed
+from .kernels import PACKS, fast_gelu, fast_rms_norm, packed
 from .memory import free_memory
 
 if TYPE_CHECKING or __package__ == "engine":
@@ -27,6 +29,10 @@ def is_customised(module: nn.Module) -> bool:
     return bool(hooks) or "forward" in vars(module)
 
 
+def is_tanh_gelu(function: object) -> bool:
+    return isinstance(function, partial) and function.func is F.gelu and function.keywords == {"approximate": "tanh"}
+
+
 class Twin:
     """Runs a model, with the weights that it had at the first call, on lists of ints."""
 
@@ -34,6 +40,7 @@ class Twin:
         self.model, self.modules = model, list(model.modules())
         unpacked = sum(m.weight.nbytes for m in self.modules if type(m) is nn.Linear and m not in PACKS)
         self.may_pack = unpacked < free_memory(torch.device("cpu")) // 2  # is there room for a second copy?
+        self.is_cpu_float32 = all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters())
         self.customised: list[bool] = []
         self.forward: Callable[..., Tensor] = model
         self.keep = torch.empty(0)
@@ -56,7 +63,7 @@ class Twin:
             return module
         if type(module) is nn.Linear:
             return (packed(module) if self.may_pack else module).forward
-        if type(module) is nn.RMSNorm and module.weight.dtype == torch.float32:
+        if type(module) is nn.RMSNorm and self.is_cpu_float32:
             return fast_rms_norm(module)
         if type(module) is nn.ModuleList:  # the model asks each block for its device, so these stay modules
             return [self.shallow_copy(m) if type(m) is Block and not is_customised(m) else m for m in module]
@@ -70,6 +77,8 @@ class Twin:
         twin = copy.copy(module)
         # Plain attributes are found before the entries of _modules, which the two copies share.
         vars(twin).update({name: child and self.stand_in(child) for name, child in module._modules.items()})
+        if type(module) is MLP and is_tanh_gelu(module.activation) and self.is_cpu_float32:
+            vars(twin)["activation"] = fast_gelu
         return twin
 
     def for_kept_tokens(self, mlp: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

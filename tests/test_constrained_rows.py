@@ -25,8 +25,8 @@ class Tweet(pydantic.BaseModel):
     list_of_topics: list
 
 
-@pytest.mark.parametrize("limit", [96, 160])
-def test_sampled_tweets_always_validate(smollm, limit):
+def test_sampled_tweets_always_validate(smollm):
+    limit = 96  # bench/callers.py also runs them with room to finish
     options = {"temperature": 0.7, "top_p": 0.95, "top_k": 40, "n": 16, "seed": 0, "max_new_tokens": limit}
     for result in generate(*smollm, "Write a tweet and rate it, as JSON.", chat=True, json_schema=Tweet, **options):
         Tweet.model_validate_json(result.text)

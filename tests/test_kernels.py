@@ -40,6 +40,14 @@ def test_packing_keeps_float32s_precision_whatever_the_weights(saved_as, scale):
     assert kernels.fits_16_bits(linear.weight) == (saved_as != torch.float32 and scale == 1)
 
 
+def test_the_leaner_norm_and_gelu_equal_pytorchs():
+    norm = nn.RMSNorm(64, eps=1e-5).requires_grad_(False)
+    norm.weight.normal_()
+    x = torch.randn(5, 64) * torch.tensor([0, 1e-4, 1, 5, 1e4])[:, None]
+    torch.testing.assert_close(kernels.fast_rms_norm(norm)(x), norm(x))
+    torch.testing.assert_close(kernels.fast_gelu(x), nn.functional.gelu(x, approximate="tanh"))
+
+
 def test_a_pack_is_kept_until_its_layer_changes():
     linear, x = random_linear(64, 32), torch.randn(3, 64)
     linear.weight.copy_(linear.weight.half())

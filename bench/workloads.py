@@ -1,0 +1,39 @@
+"""The four jobs that speed is measured on. The questions are from GSM8K's test split (see gsm8k.json)."""
+
+import json
+from pathlib import Path
+
+GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+GSM8K = json.loads((Path(__file__).parent / "gsm8k.json").read_text(encoding="utf-8"))
+QUESTIONS = GSM8K["questions"]
+
+FIELDS = {
+    "main_person": {"type": "string", "maxLength": 24},
+    "topic": {"enum": ["money", "time", "distance", "food", "school", "other"]},
+    "number_of_steps": {"type": "integer", "minimum": 1, "maximum": 9},
+    "needs_multiplication": {"type": "boolean"},
+    "needs_division": {"type": "boolean"},
+    "mentions_percentages": {"type": "boolean"},
+    "short_title": {"type": "string", "maxLength": 48},
+}
+SCHEMA = {"type": "object", "additionalProperties": False, "properties": FIELDS, "required": list(FIELDS)}
+
+
+def asking(question, limit, history=(), **options):
+    return {"messages": [*history, {"role": "user", "content": question}], "max_new_tokens": limit, **options}
+
+
+def extracting(question):
+    return asking(f"Describe this word problem as a JSON object.\n\n{question}", 192, json_schema=SCHEMA)
+
+
+DUCKS = [
+    {"prompt": f"{i} ducks are crossing the bridge, suddenly", "stop": ["."], "max_new_tokens": 50} for i in range(500)
+]
+
+WORKLOADS = {  # name -> model, prompts
+    "ducks": (GPT2, DUCKS),
+    "chat": (SMOLLM, [asking(question, 256) for question in QUESTIONS[:64]]),
+    "fewshot": (SMOLLM, [asking(question, 48, GSM8K["shots"]) for question in QUESTIONS[64:112]]),
+    "extract": (SMOLLM, [extracting(question) for question in QUESTIONS[112:]]),
+}
