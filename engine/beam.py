@@ -37,6 +37,12 @@ class BeamSearch(Task):
     def done(self) -> bool:
         return super().done or any(row.error is not None for row in self.rows)
 
+    def restart_round(self) -> None:
+        """Forget this round's logits, so that all beams take their turn again."""
+        self.logits.clear()
+        for row in self.rows:
+            row.n_cached = min(row.n_cached, row.next_logits_at)
+
     def work(self) -> list[tuple[Row, int]]:
         # Forced text is scored a token at a time too, or beams of unlike length would compete.
         return [(row, row.next_logits_at + 1) for row in self.rows if not row.done and row not in self.logits]
@@ -120,9 +126,7 @@ class BeamSearch(Task):
         results = [
             replace(row.result(), score=score, prompt_tokens_cut=self.tokens_cut or None) for score, row in beams
         ]
-        error = (
-            errors[0] if errors else f"n is {self.request.n}, but the search found only {len(beams)} different texts"
-        )
+        error = errors[0] if errors else f"n is {self.request.n}, but the search found only {len(beams)}"
         results += [Result(self.request.index, 0, None, "error", error=error)] * self.request.n
         return [replace(result, sample=sample) for sample, result in enumerate(results[: self.request.n])]
 

@@ -129,9 +129,8 @@ class Engine:
             rows = [row for task in self._promises for row in task.rows]
             live = [row for row in rows if not row.done]
             running = sum(row.n_cached > 0 for row in live)
-            tokens = self._stats.tokens + sum(
-                len(row.tokens) - row.n_prompt for row in rows if row.n_cached or row.done
-            )
+            begun = [row for row in rows if row.n_cached or row.done]
+            tokens = self._stats.tokens + sum(len(row.tokens) - row.n_prompt for row in begun)
             return replace(self._stats, tokens=tokens, running=running, waiting=len(live) - running)
 
     def close(self) -> None:

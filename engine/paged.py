@@ -46,7 +46,7 @@ class PagedCache:
         config = model.config
         # For each layer (pages, 2, KV, PAGE * D): keys, then values. attention.py says how each is laid out.
         shape = (0, 2, config.n_kv_heads, PAGE * config.head_dim)
-        self.layers = [block.get_parameter("attention_norm.weight").new_empty(shape) for block in model.blocks]
+        self.layers = [next(block.parameters()).new_empty(shape) for block in model.blocks]
         self.page_bytes = sum(layer.shape[1:].numel() * layer.element_size() for layer in self.layers)
         self.max_pages = max_bytes // self.page_bytes
         self.tables: dict[Row, list[int]] = {}

@@ -5,7 +5,6 @@ pages for, and feeds all their new tokens as one flat run. So a finished row's s
 prompts are read in the same step in which other rows write.
 """
 
-import warnings
 from collections import deque
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -20,12 +19,14 @@ from .paged import PAGE, PagedCache, common_length, pages_for
 from .twin import Twin
 
 if TYPE_CHECKING or __package__ == "engine":
-    from model import Transformer
+    from model import Attend, Transformer
+    from report import warn
     from row import Row
     from sample import extend
     from task import Task
 else:
-    from ..model import Transformer
+    from ..model import Attend, Transformer
+    from ..report import warn
     from ..row import Row
     from ..sample import extend
     from ..task import Task
@@ -83,11 +84,15 @@ class Scheduler:
         outcomes: Outcomes = {}
         self.batch = {}
         try:
-            chunks = self.plan()
-            if chunks and (logits := self.forward(chunks)) is not None:
-                self.take(chunks, logits)
+            groups = group_by_prefix(self.plan(), self.model.config, all(layer.is_cpu for layer in self.paged.layers))
+            if chunks := [chunk for group in groups for chunk in group]:
+                self.take(chunks, self.forward(chunks, paged_attend(groups, self.paged, self.model.config)))
+                self.recover()
         except BaseException as error:  # KeyboardInterrupt too: it may have left these rows half updated
-            outcomes = dict.fromkeys(self.batch.values() or self.tasks, error)
+            if is_out_of_memory(error) and self.batch:
+                self.shrink()
+            else:
+                outcomes = dict.fromkeys(self.batch.values() or self.tasks, error)
         for row, task in self.batch.items():
             if row.done and row in self.paged.tables and task not in outcomes:
                 self.finished.append(row)
@@ -110,7 +115,7 @@ class Scheduler:
             if row not in self.paged.tables and not self.borrow_prefix(row):
                 continue
             self.batch[row] = task
-            if not self.find_pages(row, end, chunks):
+            if not self.find_pages(row, end):
                 break
             end = min(end, row.n_cached + tokens)
             chunks.append(Chunk(row, range(row.n_cached, end), self.paged.tables[row][: pages_for(end)]))
@@ -133,7 +138,7 @@ class Scheduler:
             self.paged.share(donor, row, length)
         return True
 
-    def find_pages(self, row: Row, end: int, chunks: list[Chunk]) -> bool:
+    def find_pages(self, row: Row, end: int) -> bool:
         """Reserve the row's pages, at the cost of finished rows first, and then of the youngest ones."""
         if pages_for(end) > self.paged.max_pages:
             need, budget = (pages * self.paged.page_bytes / 2**20 for pages in (pages_for(end), self.paged.max_pages))
@@ -143,8 +148,8 @@ class Scheduler:
             )
             return False
         # A newcomer leaves the others some room to grow, or it would be the one thrown out in the next step.
-        newcomer = bool(chunks) and row.n_cached < row.n_prompt
-        spare = len(chunks) // 4 + 1 if newcomer else 0
+        newcomer = len(self.batch) > 1 and row.n_cached < row.n_prompt
+        spare = len(self.batch) // 4 + 1 if newcomer else 0
         while self.paged.needs(row, end) + spare > self.paged.available:
             if self.finished:
                 self.paged.release(self.finished.popleft())
@@ -153,36 +158,16 @@ class Scheduler:
             else:
                 del self.batch[row]
                 return False
-        try:
-            self.paged.reserve(row, end)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            chunks.clear()
-            self.shrink()
-            return False
+        self.paged.reserve(row, end)
         return True
 
-    def forward(self, chunks: list[Chunk]) -> Tensor | None:
-        """The logits that the chunks' rows need, in the order of the chunks. None if the memory ran out."""
+    def forward(self, chunks: list[Chunk], attend: Attend) -> Tensor:
+        """Feed the chunks as one flat run, and return the logits that their rows need."""
         assert self.twin is not None
-        groups = group_by_prefix(chunks, self.model.config, all(layer.is_cpu for layer in self.paged.layers))
-        chunks[:] = [chunk for group in groups for chunk in group]
         tokens = [(chunk.row, position) for chunk in chunks for position in chunk.positions]
         ids, positions = [row.tokens[position] for row, position in tokens], [position for _, position in tokens]
         keep = [i for i, (row, position) in enumerate(tokens) if position >= row.next_logits_at]
-        try:
-            attend = paged_attend(groups, self.paged, self.model.config)
-            logits = self.twin(ids, positions, attend, keep)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            self.shrink()
-            return None
-        self.failures, self.calm = 0, self.calm + 1
-        if self.halvings and self.calm % CALM_STEPS == 0:
-            self.halvings -= 1
-        return logits
+        return self.twin(ids, positions, attend, keep)
 
     @torch.inference_mode()  # to change the logits in place
     def take(self, chunks: list[Chunk], logits: Tensor) -> None:
@@ -204,17 +189,27 @@ class Scheduler:
             extend(rows, logits if len(lasts) == len(logits) else logits[lasts])
 
     def shrink(self) -> None:
-        """Out of memory. No row has changed, so the next step can try again with half as much."""
+        """Out of memory. No row has lost a token, so the next step can try again with half as much."""
         self.failures, self.calm = self.failures + 1, 0
         self.halvings = min(self.halvings + 1, self.step_tokens.bit_length())
         if self.failures == 1:
-            warnings.warn("out of memory: retrying with a smaller batch", stacklevel=1)
+            warn("out of memory: retrying with a smaller batch")
         oldest = list(self.batch)[: max(1, min(self.batch_size >> self.halvings, len(self.batch) // 2))]
         for row in [row for row in self.paged.tables if row not in oldest]:
             self.paged.release(row)
         self.finished.clear()
+        for row, task in self.batch.items():  # if it was the sampling that ran out, the logits are needed again
+            row.n_cached = min(row.n_cached, row.next_logits_at)
+            if isinstance(task, BeamSearch) and len(task.logits) == len(task.rows):
+                task.restart_round()
         if self.failures == HOPELESS - 1:  # the last resort: give back the cache's memory, not only its pages
             self.forget_pages()
         if self.failures == HOPELESS:
             oldest[0].error = f"out of memory, even with this row of {len(oldest[0].tokens)} tokens alone"
             self.halvings = self.failures = 0
+
+    def recover(self) -> None:
+        """A step has gone well. After enough of them, a shrunken batch may try to grow again."""
+        self.failures, self.calm = 0, self.calm + 1
+        if self.halvings and self.calm % CALM_STEPS == 0:
+            self.halvings -= 1

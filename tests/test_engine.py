@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import pkgutil
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -117,6 +118,25 @@ def test_running_out_of_memory_changes_no_result(tiny, rule, error):
     calls = []
     with tiny[0].blocks[1].register_forward_pre_hook(run_out), pytest.warns(match="out of memory"):
         assert tokens(generate(*tiny, prompts, max_new_tokens=15, seed=0)) == tokens(expected)
+
+
+@pytest.mark.parametrize("where", ["sample.filtered_probs", "engine.beam.filtered_probs", "row.Row.record_logprob"])
+def test_running_out_of_memory_while_sampling_changes_no_result(endless, monkeypatch, where):
+    rows = [{"n": 2, "logprobs": 0}, {"num_beams": 2}, {"regex": r"a is \d+ or so", "logprobs": 0}]
+    prompts = [prompt | row for prompt, row in zip(random_prompts([5, 30, 9]), rows, strict=True)]
+    options = {"max_new_tokens": 15, "temperature": 1, "seed": 0}
+    expected, real, calls = generate(*endless, prompts, **options), pkgutil.resolve_name(where), itertools.count()
+
+    def sometimes(*arguments):
+        if next(calls) in (0, 3, 4, 11, 30):
+            raise torch.OutOfMemoryError
+        return real(*arguments)
+
+    monkeypatch.setattr(where, sometimes)
+    with pytest.warns(match="out of memory"):
+        results = generate(*endless, prompts, **options)
+    assert tokens(results) == tokens(expected)
+    assert results[0].logprobs == pytest.approx(expected[0].logprobs, abs=1e-4)
 
 
 def test_a_row_that_always_runs_out_of_memory_fails_alone(endless, monkeypatch):
