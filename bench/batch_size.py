@@ -1,6 +1,7 @@
 """tok/s against batch size, free and constrained, beside the machine's limit: python bench/batch_size.py"""
 
 import copy
+import warnings
 
 import matplotlib.pyplot as plt
 from measuring import ROOT, bandwidth, matmul_rate, publish, table, timed
@@ -11,6 +12,7 @@ from generate import generate, load
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128, 256]
 NEW_TOKENS = 32
 
+warnings.filterwarnings("ignore", "some constrained rows")  # a few objects are closed at the limit
 model, tokenizer = load(SMOLLM, device="cpu")
 endless = copy.copy(tokenizer)
 endless.eos_ids = frozenset()  # every free row writes NEW_TOKENS, so that the batch keeps its size

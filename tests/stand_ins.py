@@ -29,7 +29,7 @@ def replace_load(monkeypatch, load):
 
 
 def real_models(request):
-    """A `load` that hands out the models which the test session holds already."""
+    """A `load` that hands out the models which the fixtures hold already."""
     return lambda name, *args, **kwargs: request.getfixturevalue(FIXTURES[name])
 
 
