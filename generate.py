@@ -18,7 +18,7 @@ from torch import Tensor
 if TYPE_CHECKING or not __package__:
     from checkpoint import find_checkpoint, load_model
     from engine import Engine
-    from engine.quantize import quantizer
+    from engine.quantize import Int8Head, quantizer
     from jobs.cli import Backend, run_command
     from kvcache import KVCache
     from model import Transformer
@@ -31,7 +31,7 @@ if TYPE_CHECKING or not __package__:
 else:
     from .checkpoint import find_checkpoint, load_model
     from .engine import Engine
-    from .engine.quantize import quantizer
+    from .engine.quantize import Int8Head, quantizer
     from .jobs.cli import Backend, run_command
     from .kvcache import KVCache
     from .model import Transformer
@@ -115,7 +115,7 @@ def load(
     convert = None if quantize is None else quantizer(quantize)
     model = load_model(name, device, dtype, convert)
     if quantize is not None:  # the head is the largest matmul, and 4 bits would be too few for it
-        model.set_submodule("head", quantizer("int8")(model.head))
+        model.set_submodule("head", Int8Head(model.head))
     return model, load_tokenizer(find_checkpoint(name))
 
 

@@ -62,7 +62,8 @@ def adjust(row: Row, scores: Tensor) -> None:
 
 def choose(rows: list[Row], scores: Tensor) -> list[int]:
     """A token for each row of scores (R, V), or -1 where none is possible."""
-    best, tokens = scores.max(-1)  # (R,)
+    tokens = torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)  # numpy is faster
+    best = scores.gather(1, tokens[:, None])[:, 0]  # (R,)
     warm = [i for i, row in enumerate(rows) if row.request.temperature >= COLDEST]
     if warm:
         weights = filtered_probs(scores[warm], [rows[i].request for i in warm])

@@ -41,6 +41,7 @@ FLASH = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
 # (one layer's pages, q (KV, Q, G, D), window) -> output (KV, Q, G, D) and, behind a prefix, lse (KV, Q, G).
 # G query heads share each KV head.
 Reader = Callable[[Tensor, Tensor, int | None], tuple[Tensor, Tensor | None]]
+Bias = Callable[[int | None, torch.dtype], Tensor]  # (window, dtype) -> (Q, keys)
 
 
 @dataclass
@@ -92,8 +93,8 @@ def paged_attend(groups: list[list[Chunk]], paged: PagedCache, config: Config) -
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         pages = paged.layers[layer]
         key_at, value_at, read = prepare(q.device)
-        if q.dtype != pages.dtype:  # under autocast
-            q, k, v = (x.to(pages.dtype) for x in (q, k, v))
+        if k.dtype != pages.dtype or v.dtype != pages.dtype:  # a 16-bit cache, or autocast
+            k, v = k.to(pages.dtype), v.to(pages.dtype)
         pages.put_(key_at, k)
         pages.view(-1, D).index_put_((value_at,), v)
         mixed, _ = read(pages, q.view(q.shape[0], KV, -1, D).transpose(0, 1), window)
@@ -127,32 +128,37 @@ def group_reader(group: list[Chunk], config: Config, device: torch.device) -> Re
     def read(pages: Tensor, q: Tensor, window: int | None) -> tuple[Tensor, None]:
         own, own_lse = read_own(pages, q, window)
         assert FLASH and own_lse is not None
-        shared, shared_lse = FLASH(q.flatten(1, 2)[None], *gather_prefix(pages))
+        shared, shared_lse = FLASH(q.flatten(1, 2)[None], *gather_prefix(pages, q.dtype))
         share = (shared_lse.reshape(own_lse.shape) - own_lse).sigmoid_()  # e^a / (e^a + e^b)
         return own.lerp_(shared.reshape(own.shape), share[..., None].to(own.dtype)), None
 
     return read
 
 
-def make_bias(part: list[Chunk], n_keys: int, device: torch.device) -> Callable[[int | None, torch.dtype], Tensor]:
-    """For a window, (Q, n_keys) to add to the scores: 0 where the query may see the key, -inf where not."""
-    positions = torch.tensor([p - chunk.skip * PAGE for chunk in part for p in chunk.positions], device=device)
-    age = positions[:, None] - torch.arange(n_keys, device=device)
+def own_positions(part: list[Chunk], device: torch.device) -> Tensor:
+    """Each query's position (Q,), counted from the end of the shared prefix."""
+    return torch.tensor([p - chunk.skip * PAGE for chunk in part for p in chunk.positions], device=device)
+
+
+def make_bias(part: list[Chunk], n_keys: int, device: torch.device, seen: float = 0) -> Bias:
+    """For a window, (Q, n_keys): `seen` where the query may see the key, -inf where not."""
+    age = own_positions(part, device)[:, None] - torch.arange(n_keys, device=device)
 
     @cache
     def bias(window: int | None, dtype: torch.dtype) -> Tensor:
-        return torch.zeros_like(age, dtype=dtype).masked_fill_((age < 0) | (age >= (window or n_keys)), -math.inf)
+        hidden = (age < 0) | (age >= (window or n_keys))
+        return torch.full_like(age, seen, dtype=dtype).masked_fill_(hidden, -math.inf)
 
     return bias
 
 
-def gatherer(table: list[int], config: Config, device: torch.device) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+def gatherer(table: list[int], config: Config, device: torch.device) -> Callable[..., tuple[Tensor, Tensor]]:
     """A function that copies these pages out of a layer, as plain keys and values, each (1, KV, T, D)."""
     KV, D = config.n_kv_heads, config.head_dim
     sheets = (torch.tensor(table, device=device) * 2 * KV + torch.arange(2 * KV, device=device)[:, None]).flatten()
 
-    def gather(pages: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = pages.view(-1, PAGE * D).index_select(0, sheets).chunk(2)
+    def gather(pages: Tensor, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+        keys, values = pages.view(-1, PAGE * D).index_select(0, sheets).to(dtype or pages.dtype).chunk(2)
         return keys.view(-1, D, PAGE).mT.contiguous().view(1, KV, -1, D), values.view(1, KV, -1, D)
 
     return gather
@@ -160,48 +166,56 @@ def gatherer(table: list[int], config: Config, device: torch.device) -> Callable
 
 def gathering(part: list[Chunk], config: Config, device: torch.device) -> Reader:
     (chunk,) = part
-    gather = gatherer(chunk.pages[chunk.skip :], config, device)
-    bias = make_bias(part, (len(chunk.pages) - chunk.skip) * PAGE, device)
+    gather, n_keys = gatherer(chunk.pages[chunk.skip :], config, device), chunk.positions.stop - chunk.skip * PAGE
+    bias = make_bias(part, n_keys, device)
 
     def read(pages: Tensor, q: Tensor, window: int | None) -> tuple[Tensor, Tensor | None]:
-        # As a batch of KV with G heads each, all of which see the same keys.
-        keys, values = (x.transpose(0, 1).expand(-1, q.shape[2], -1, -1) for x in gather(pages))
+        # As a batch of KV with G heads each, all of which see the same keys; less the last page's unwritten end.
+        keys, values = (x[0, :, None, :n_keys].expand(-1, q.shape[2], -1, -1) for x in gather(pages, q.dtype))
+        q = q.transpose(1, 2)  # (KV, G, Q, D)
         if FLASH and chunk.skip:
-            mixed, lse = FLASH(q.transpose(1, 2), keys, values, attn_mask=bias(window, q.dtype))
+            mixed, lse = FLASH(q, keys, values, attn_mask=bias(window, q.dtype))
             return mixed.transpose(1, 2), lse.transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, bias(window, q.dtype))
-        return mixed.transpose(1, 2), None
+        return F.scaled_dot_product_attention(q, keys, values, bias(window, q.dtype)).transpose(1, 2), None
 
     return read
 
 
 def in_place(part: list[Chunk], config: Config, device: torch.device) -> Reader:
-    KV, G, D = config.n_kv_heads, config.n_heads // config.n_kv_heads, config.head_dim
-    tables = [chunk.pages[chunk.skip :] for chunk in part for _ in chunk.positions]  # one for each query
+    KV, H, D = config.n_kv_heads, config.n_heads, config.head_dim
+    tables = [chunk.pages[chunk.skip : p // PAGE + 1] for chunk in part for p in chunk.positions]  # one for each query
     Q, M = len(tables), max(map(len, tables))
-    bias = make_bias(part, M * PAGE, device)
+    ceiling = make_bias(part, M * PAGE, device, seen=math.inf)
 
     def count_to(n: int) -> Tensor:
         return torch.arange(n, dtype=torch.int32, device=device)
 
     # A bag is one head of one query on one page. Where a short row has no page the bag is empty, and costs nothing.
-    page = torch.tensor([table + [-1] * (M - len(table)) for table in tables], dtype=torch.int32)
-    page = page[None, :, None, :].expand(KV, Q, G, M)
-    exists = (page >= 0).flatten()
+    page = torch.tensor([table + [-1] * (M - len(table)) for table in tables], dtype=torch.int32)  # (Q, M)
+    exists = (page >= 0)[:, None].expand(Q, H, M).flatten()
     bags, page = exists.nonzero()[:, 0].to(device), page.to(device)  # nonzero on the host, where it waits for nothing
-    sheets = (page * 2 * KV + count_to(KV)[:, None, None, None]).flatten()[bags, None]  # (bags, 1)
-    key_rows, value_rows = (sheets * D + count_to(D)).flatten(), ((sheets + KV) * PAGE + count_to(PAGE)).flatten()
+    sheets = page[:, None] * 2 * KV + count_to(H)[:, None] // (H // KV)  # (Q, H, M)
+    sheets = sheets.flatten()[bags, None]  # (bags, 1)
+    # An unwritten value may be NaN, and 0 x NaN is NaN. So past its query's position a bag repeats the last real one.
+    last_slot = (own_positions(part, device)[bags // (H * M)] - bags % M * PAGE).int()[:, None]  # (bags, 1)
+    key_rows = (sheets * D + count_to(D)).flatten()
+    value_rows = ((sheets + KV) * PAGE + count_to(PAGE).minimum(last_slot)).flatten()
     bags_before = (exists.cumsum(0, dtype=torch.int32) - exists.int()).to(device)
     key_offsets, value_offsets, query_of_bag = bags_before * D, bags_before[::M] * PAGE, bags // M
+    scale = torch.tensor(D**-0.5)
 
     def read(pages: Tensor, q: Tensor, window: int | None) -> tuple[Tensor, Tensor | None]:
-        channels = torch.mul(q, D**-0.5, out=q.new_empty(q.shape)).view(-1, D).index_select(0, query_of_bag)
-        scores = weighted_sums(pages.view(-1, PAGE), key_rows, key_offsets, channels)
-        scores = scores.view(KV, Q, G, M * PAGE).add_(bias(window, q.dtype)[:, None])
+        q = q.transpose(0, 1)  # (Q, KV, G, D): a row's heads lie side by side in its pages, and are read in that order
+        channels = torch.mul(q, scale, out=pages.new_empty(q.shape)).view(-1, D).index_select(0, query_of_bag)
+        scores = weighted_sums(pages.view(-1, PAGE), key_rows, key_offsets, channels).view(Q, H, -1)
+        # An unwritten key may be NaN too. As +inf its score can be capped, while a real NaN still spoils the softmax.
+        scores = scores.nan_to_num_(math.inf, math.inf, -math.inf).clamp_max_(ceiling(window, pages.dtype)[:, None])
         probs = scores.softmax(-1)
         mixed = weighted_sums(pages.view(-1, D), value_rows, value_offsets, probs.view(-1, PAGE).index_select(0, bags))
-        lse = scores.amax(-1).float() - probs.amax(-1).float().log() if part[0].skip else None
-        return mixed.view(KV, Q, G, D), lse
+        mixed = mixed.view(q.shape).transpose(0, 1).to(q.dtype)
+        if not part[0].skip:
+            return mixed, None
+        return mixed, (scores.amax(-1).float() - probs.amax(-1).float().log()).view(Q, KV, -1).transpose(0, 1)
 
     return read
 

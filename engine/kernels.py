@@ -10,11 +10,22 @@ go to oneDNN. The operators of both are private and drop gradients, so each is p
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+
+from .memory import uninitialised
+
+SLAB = 3072  # outputs. FBGEMM sweeps over all of a matrix's for every few rows, so a wider one falls out of the cache
+
+
+def without_overrides() -> AbstractContextManager[object]:
+    """PyTorch asks every argument for __torch_function__, and a packed weight says no with a slow C++ exception."""
+    return getattr(torch._C, "DisableTorchFunctionSubclass", nullcontext)()
 
 
 class PackedLinear(nn.Module):
@@ -23,9 +34,9 @@ class PackedLinear(nn.Module):
         weight, bias = linear.weight.detach(), None if linear.bias is None else linear.bias.detach().clone()
         self.narrow, self.out_features, self.fingerprint = narrow, len(weight), fingerprint(linear)
         if narrow:
-            self.packed = torch.ops.quantized.linear_prepack_fp16(
-                weight.float(), None if bias is None else bias.float()
-            )
+            weights = weight.split(SLAB)
+            biases = [None] * len(weights) if bias is None else bias.float().split(SLAB)
+            self.slabs = list(map(torch.ops.quantized.linear_prepack_fp16, map(Tensor.float, weights), biases))
         else:
             self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(weight, 64), bias  # for about 64 rows
 
@@ -34,7 +45,11 @@ class PackedLinear(nn.Module):
         if x.shape[0] == 0:  # the head, in the middle of a long prompt
             y = x.new_empty(0, self.out_features)
         elif self.narrow:
-            y = torch.ops.quantized.linear_dynamic_fp16(x.float(), self.packed)
+            with without_overrides():
+                parts = [torch.ops.quantized.linear_dynamic_fp16(x.float(), slab) for slab in self.slabs]
+            y = parts[0]
+            if len(parts) > 1:
+                y = torch.cat(parts, -1, out=uninitialised((*x.shape[:-1], self.out_features), like=y))
             y = y if y.dtype == x.dtype else y.to(x.dtype)
         else:
             y = torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
@@ -69,15 +84,19 @@ def can_pack(dtype: torch.dtype, narrow: bool) -> bool:
         return False
 
 
+def is_current(copy: nn.Module, linear: nn.Linear) -> bool:
+    """Whether the layer is still as it was when this faster copy of it was made."""
+    now, then = fingerprint(linear), cast(Tensor, copy.fingerprint)
+    return now.dtype == then.dtype and torch.equal(now, then)
+
+
 def packed(linear: nn.Linear) -> nn.Module:
     """A faster layer with the same weights as `linear` has now, or else `linear` itself."""
     weight = linear.weight
     if type(weight) is not nn.Parameter or not weight.is_cpu:
         return linear
-    if known := PACKS.pop(linear, None):
-        now = fingerprint(linear)
-        if now.dtype == known.fingerprint.dtype and torch.equal(now, known.fingerprint):
-            return PACKS.setdefault(linear, known)
+    if (known := PACKS.pop(linear, None)) and is_current(known, linear):
+        return PACKS.setdefault(linear, known)
     # In half precision oneDNN comes first, as it uses the CPU's own instructions for that, where there are any.
     for narrow in (True, False) if weight.dtype == torch.float32 else (False, True):
         if can_pack(weight.dtype, narrow) and (not narrow or fits_16_bits(weight)):

@@ -1,4 +1,4 @@
-"""How much memory there is to spend, and how to tell that it has run out."""
+"""How much memory there is to spend, how to get it cheaply, and how to tell that it has run out."""
 
 import math
 import os
@@ -6,7 +6,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
+from torch import Tensor
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 # A container's limit, its use, and the part of that use which is only cached files; for cgroups v2 and v1.
@@ -64,3 +66,12 @@ def is_out_of_memory(error: BaseException) -> bool:
         "out of memory|(can't|cannot) allocate", str(error), re.I
     )
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(by_wording)
+
+
+def uninitialised(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """like.new_empty(shape), but a large one comes from numpy, which asks Linux for huge pages: fewer page faults."""
+    size = math.prod(shape) * like.element_size()
+    if not like.is_cpu or size < 2**22:
+        return like.new_empty(shape)
+    memory = torch.from_numpy(np.empty(size + 64, np.uint8))
+    return memory[-memory.data_ptr() % 64 :][:size].view(like.dtype).view(shape)  # from the start of a cache line

@@ -9,9 +9,11 @@ point at the same pages. A shared page is never written to: the row that needs t
 
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from .memory import uninitialised
+from .quantize import Int4Linear, Int8Linear
 
 if TYPE_CHECKING or __package__ == "engine":
     from model import Transformer
@@ -21,6 +23,7 @@ else:
     from ..row import Row
 
 PAGE = 32  # positions in a page
+FIRST_PAGES = 1024  # on a CPU, where memory costs nothing until it is touched, and copying it does
 
 
 def pages_for(n_tokens: int) -> int:
@@ -32,13 +35,17 @@ def common_length(a: list[int], b: list[int]) -> int:
 
 
 def allocate(n_pages: int, like: Tensor) -> Tensor:
-    """Uninitialised pages. On a CPU they come from numpy, which asks Linux for huge pages: far fewer page faults."""
-    shape = torch.Size([n_pages, *like.shape[1:]])
-    if not like.is_cpu:
-        return like.new_empty(shape)
-    size = shape.numel() * like.element_size()
-    memory = torch.from_numpy(np.empty(size + 64, np.uint8))
-    return memory[-memory.data_ptr() % 64 :][:size].view(like.dtype).view(shape)  # from the start of a cache line
+    """Uninitialised pages."""
+    return uninitialised((n_pages, *like.shape[1:]), like)
+
+
+def wants_16_bits(model: Transformer) -> bool:
+    """Beside quantised weights, float32 keys and values are a waste of memory and of the time to read it.
+
+    Not if the keys have a bias: it can give all scores so large a common part that 16 bits lose their differences.
+    """
+    is_quantised = any(isinstance(module, Int8Linear | Int4Linear) for module in model.blocks[0].modules())
+    return is_quantised and model.embed.weight.dtype == torch.float32 and not model.config.qkv_bias
 
 
 class PagedCache:
@@ -46,7 +53,8 @@ class PagedCache:
         config = model.config
         # For each layer (pages, 2, KV, PAGE * D): keys, then values. attention.py says how each is laid out.
         shape = (0, 2, config.n_kv_heads, PAGE * config.head_dim)
-        self.layers = [next(block.parameters()).new_empty(shape) for block in model.blocks]
+        dtype = torch.float16 if wants_16_bits(model) else None
+        self.layers = [next(block.parameters()).new_empty(shape, dtype=dtype) for block in model.blocks]
         self.page_bytes = sum(layer.shape[1:].numel() * layer.element_size() for layer in self.layers)
         self.max_pages = max_bytes // self.page_bytes
         self.tables: dict[Row, list[int]] = {}
@@ -77,11 +85,12 @@ class PagedCache:
             table.append(self.take())
 
     def take(self, copy_of: int | None = None) -> int:
+        """A page as it was left, NaN and all. attention.py sees to it that unwritten places count for nothing."""
         page = self.free.pop()
         self.users[page] = 1
-        for layer in self.layers:
-            # Unwritten places are read and then masked, but no mask hides a NaN that was left in the memory.
-            layer[page] = 0 if copy_of is None else layer[copy_of]
+        if copy_of is not None:
+            for layer in self.layers:
+                layer[page] = layer[copy_of]
         return page
 
     def share(self, donor: Row, row: Row, n_tokens: int) -> None:
@@ -104,8 +113,9 @@ class PagedCache:
         if missing <= 0:
             return
         size = len(self.users)
+        least = FIRST_PAGES if all(layer.is_cpu for layer in self.layers) else 0
         try:
-            self.resize(min(max(size + missing, 4 * size), self.max_pages))
+            self.resize(min(max(size + missing, 4 * size, least), self.max_pages))
         except (RuntimeError, MemoryError):
             self.resize(size + missing)
 

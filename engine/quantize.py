@@ -7,11 +7,14 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from .kernels import SLAB, without_overrides
+from .memory import uninitialised
 
 GROUP = 32  # input channels that are mixed together (int8), or that share a scale (int4)
 NO_KERNEL = (AttributeError, RuntimeError, TypeError)  # how a private operator says that it is not there
@@ -45,8 +48,10 @@ def normalised(x: Tensor) -> tuple[Tensor, Tensor]:
     A few channels of a language model are far larger than the rest, and would leave those hardly any levels.
     Rotating inputs and weights alike flattens both, and changes no dot product.
     """
-    x = grouped(x.float()).matmul(hadamard(x.device)).flatten(1)
-    peaks = x.abs().amax(1, keepdim=True).clamp_(min=1e-20)
+    if spare := -x.shape[-1] % GROUP:
+        x = F.pad(x, (0, spare))
+    x = x.float().reshape(-1, GROUP).mm(hadamard(x.device)).view(-1, x.shape[-1])
+    peaks = x.abs().amax(1, keepdim=True).clamp_min_(1e-20)
     return x.div_(peaks), peaks
 
 
@@ -54,6 +59,7 @@ class Int8Linear(nn.Module):
     """Weights and inputs in 8 bits, with a scale for each output channel and each token, and the sums in int32."""
 
     LEVELS = 63  # not 127: without VNNI, x86 adds pairs of products in 16 bits, and 2 x 255 x 127 overflows
+    INPUT_LEVELS = 127
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
@@ -61,6 +67,7 @@ class Int8Linear(nn.Module):
         pieces = map(normalised, linear.weight.detach().split(1024))  # so that the float copies stay small
         parts = [((unit * self.LEVELS).round_().to(torch.int8), peaks / self.LEVELS) for unit, peaks in pieces]
         codes, scales = (torch.cat(column) for column in zip(*parts, strict=True))
+        self.scales = nn.Buffer(scales)  # (out, 1)
         self.packed: Any = None
         if codes.is_cpu:
             with suppress(*NO_KERNEL), warnings.catch_warnings(action="ignore"):  # quantised tensors are deprecated
@@ -70,20 +77,60 @@ class Int8Linear(nn.Module):
                 self.multiply(torch.zeros(1, codes.shape[1]), packed)
                 self.packed = packed
         if self.packed is None:
-            self.codes, self.scales = nn.Buffer(codes), nn.Buffer(scales)
+            self.codes = nn.Buffer(codes)
 
-    @staticmethod
-    def multiply(unit: Tensor, packed: Any) -> Tensor:
+    @classmethod
+    def multiply(cls, unit: Tensor, packed: Any) -> Tensor:
         # A fixed step, where linear_dynamic would choose one for the whole batch and let rows affect each other.
-        y: Tensor = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32(unit, 1 / 127, 128, packed)
+        kernel = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
+        with without_overrides():
+            y: Tensor = kernel(unit, 1 / cls.INPUT_LEVELS, 128, packed)
         return y
 
-    @torch.no_grad()
+    def times(self, unit: Tensor) -> Tensor:
+        """Normalised inputs (N, C) times the weights: (N, out)."""
+        return F.linear(unit, self.codes * self.scales) if self.packed is None else self.multiply(unit, self.packed)
+
     def forward(self, x: Tensor) -> Tensor:
-        unit, peaks = normalised(x)
-        y = F.linear(unit, self.codes * self.scales) if self.packed is None else self.multiply(unit, self.packed)
-        y = y.mul_(peaks) if self.bias is None else torch.addcmul(self.bias, y, peaks)
-        return y.to(x.dtype).view(*x.shape[:-1], self.out_features)
+        unit, peaks = normalised(x.detach() if x.requires_grad else x)
+        y = self.times(unit)
+        y = y.mul_(peaks) if self.bias is None else torch.addcmul(self.bias.detach(), y, peaks, out=y)
+        # A step has a hundred of these calls, so even a conversion that changes nothing is worth skipping.
+        return y if x.dim() == 2 and x.dtype == y.dtype else y.to(x.dtype).view(*x.shape[:-1], self.out_features)
+
+
+class Int8Head(nn.Module):
+    """The output head in 8 bits.
+
+    A head's rows have much in common, which tells no tokens apart, and its input is huge in just those channels in
+    which the rows hardly differ. So each column is standardised first: W x = ((W - mean) / spread) (spread x) + mean x.
+    """
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        weight, self.out_features = linear.weight.detach(), linear.out_features
+        self.bias = linear.bias
+        sample = weight[:: max(1, len(weight) // 2048)].float()  # the identity above holds for any mean and spread
+        mean, spread = sample.mean(0), sample.std(0, correction=0)
+        self.mean, self.spread = nn.Buffer(mean), nn.Buffer(spread.clamp(min=1e-3 * spread.mean() + 1e-20))
+        self.slabs = nn.ModuleList()
+        for rows in weight.split(SLAB):
+            slab = nn.Linear(linear.in_features, len(rows), bias=False, device="meta")
+            slab.weight = nn.Parameter(self.standardised(rows), requires_grad=False)
+            self.slabs.append(Int8Linear(slab))
+
+    def standardised(self, rows: Tensor) -> Tensor:
+        return (rows - self.mean).div_(self.spread)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.detach().reshape(-1, x.shape[-1]).float()
+        (unit, peaks), common = normalised(rows * self.spread), (rows * self.mean).sum(1, keepdim=True)
+        logits = uninitialised((len(rows), self.out_features), like=rows)
+        for slab, columns in zip(self.slabs, logits.split(SLAB, 1), strict=True):
+            torch.addcmul(common, cast(Int8Linear, slab).times(unit), peaks, out=columns)
+        if self.bias is not None:
+            logits += self.bias.detach()
+        return logits.to(x.dtype).view(*x.shape[:-1], self.out_features)
 
 
 class Int4Linear(nn.Module):

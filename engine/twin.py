@@ -17,6 +17,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 
 from .kernels import PACKS, fast_gelu, fast_rms_norm, packed
 from .memory import free_memory
+from .quantize import Int4Linear, Int8Linear
 
 if TYPE_CHECKING or __package__ == "engine":
     from model import MLP, Attend, Attention, Block, Transformer
@@ -63,6 +64,8 @@ class Twin:
             return module
         if type(module) is nn.Linear:
             return (packed(module) if self.may_pack else module).forward
+        if type(module) in (Int8Linear, Int4Linear):
+            return module.forward
         if type(module) is nn.RMSNorm and self.is_cpu_float32:
             return fast_rms_norm(module)
         if type(module) is nn.ModuleList:  # the model asks each block for its device, so these stay modules
@@ -77,6 +80,8 @@ class Twin:
         twin = copy.copy(module)
         # Plain attributes are found before the entries of _modules, which the two copies share.
         vars(twin).update({name: child and self.stand_in(child) for name, child in module._modules.items()})
+        if type(module) is Block:  # the model asks for its first parameter in every step, and finding that is slow
+            vars(twin)["parameters"] = list(module.parameters()).__iter__
         if type(module) is MLP and is_tanh_gelu(module.activation) and self.is_cpu_float32:
             vars(twin)["activation"] = fast_gelu
         return twin

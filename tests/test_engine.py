@@ -95,6 +95,25 @@ def test_the_budget_holds_and_changes_no_text(endless, cache_sizes):
         assert max(cache_sizes) <= positions * TOKEN_BYTES
 
 
+@pytest.mark.parametrize("litter", [torch.nan, torch.inf, -3e38])
+def test_what_was_left_in_a_page_changes_no_text(endless, monkeypatch, litter):
+    take = PagedCache.take
+
+    def littering(self, copy_of=None):
+        for layer in self.layers:
+            layer[self.free[-40:]] = litter
+        return take(self, copy_of)
+
+    # Chunks short and long that end anywhere in a page: alone, behind a borrowed start, and behind a long prefix.
+    starts = [prompt["prompt_ids"] for prompt in random_prompts([0, 25, 200])]
+    ends = [prompt["prompt_ids"] for prompt in random_prompts([1, 9, 31, 32, 33, 38, 70])]
+    prompts = [{"prompt_ids": start + [3 + i] + end} for start in starts for i, end in enumerate(ends)]
+    expected = generate_batch(*endless, prompts, max_new_tokens=9)
+    monkeypatch.setattr(PagedCache, "take", littering)
+    for batch_size in (None, 5):
+        assert generate(*endless, prompts, max_new_tokens=9, batch_size=batch_size) == expected
+
+
 def test_a_row_that_cannot_fit_alone_fails_alone(endless):
     with pytest.warns(match="raise max_memory"):
         results = generate(*endless, random_prompts([5, 200, 120, 9]), max_new_tokens=20, max_memory=128 * TOKEN_BYTES)

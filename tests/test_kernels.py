@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from scripted import random_prompts, tokens
+from scripted import random_prompts, say, tokens
 from torch import nn
 
 from engine import kernels
-from engine.quantize import GROUP, Int4Linear, Int8Linear
+from engine.paged import PagedCache
+from engine.quantize import GROUP, Int4Linear, Int8Head, Int8Linear
 from generate import generate, generate_batch, load, score
 
 
@@ -38,6 +39,13 @@ def test_packing_keeps_float32s_precision_whatever_the_weights(saved_as, scale):
     assert relative_error(kernels.packed(linear)(x), exact) < 1e-6
     assert torch.equal(linear.weight, before)
     assert kernels.fits_16_bits(linear.weight) == (saved_as != torch.float32 and scale == 1)
+
+
+def test_a_matrix_wider_than_a_slab_is_packed_whole():
+    linear, x = random_linear(32, 2 * kernels.SLAB + 7), torch.randn(2, 100, 32)
+    linear.weight.copy_(linear.weight.half())
+    for inputs in (x, x[0, :1]):
+        torch.testing.assert_close(kernels.packed(linear)(inputs), linear(inputs))
 
 
 def test_the_leaner_norm_and_gelu_equal_pytorchs():
@@ -98,12 +106,36 @@ def test_int4_holds_the_blocks_in_a_sixth_of_the_memory(smollm):
     assert size(model.blocks) <= size(smollm[0].blocks) / 6
 
 
-def test_int8_keeps_the_perplexity(smollm):
+@pytest.mark.parametrize("bias", [True, False])
+def test_the_int8_head_is_close_although_its_rows_have_much_in_common(bias):
+    linear, x = random_linear(48, 2 * kernels.SLAB + 5, bias), torch.randn(2, 3, 48)
+    linear.weight[:, 7], x[..., 7] = 3 + linear.weight[:, 7] / 100, 100
+    linear.weight[:, 8] = 1  # a column without any spread
+    ours, exact = (layer(x).log_softmax(-1) for layer in (Int8Head(linear), linear))
+    assert (ours - exact).abs().max() < 0.1
+    assert Int8Head(linear)(x[:, :0]).shape == (2, 0, linear.out_features)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "name"), [("smollm", "HuggingFaceTB/SmolLM2-135M-Instruct"), ("gpt2", "openai-community/gpt2")]
+)
+def test_int8_keeps_the_perplexity(request, fixture, name):
     text = (Path(__file__).parent.parent / "bench/gsm8k.json").read_text(encoding="utf-8")
     text = "\n\n".join(json.loads(text)["questions"][-8:])
-    quantised = load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", quantize="int8")
-    exact, ours = (torch.tensor(score(*pair, "Notes:\n", text, chat=False)).mean() for pair in (smollm, quantised))
+    pairs = request.getfixturevalue(fixture), load(name, device="cpu", quantize="int8")
+    exact, ours = (torch.tensor(score(*pair, "Notes:\n", text, chat=False)).mean() for pair in pairs)
     assert math.exp(exact - ours) < 1.05
+
+
+def test_a_quantised_models_cache_is_half_the_size_and_gives_the_same_logprobs(tiny, tiny_folder):
+    model, tokenizer = load(tiny_folder, device="cpu", quantize="int8")
+    assert 2 * PagedCache(model, 2**20).page_bytes == PagedCache(tiny[0], 2**20).page_bytes
+    start = random_prompts([200], seed=1)[0]["prompt_ids"]  # shared by enough rows to be read in one call
+    prompts = random_prompts([3, 70]) + [{"prompt_ids": [*start, i]} for i in range(3, 8)]
+    options = {"max_new_tokens": 6, "logprobs": 0, "logits_processor": say(*range(10, 16))}
+    ours, plain = (loop(model, tokenizer, prompts, **options) for loop in (generate, generate_batch))
+    for a, b in zip(ours, plain, strict=True):  # the plain loop's cache is float32
+        assert a.logprobs == pytest.approx(b.logprobs, abs=0.1)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
