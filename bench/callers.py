@@ -35,9 +35,11 @@ def run(prompts, **options):
 def first_result():
     def once():
         command = [sys.executable, ROOT / "generate.py", "--prompt", "What is the capital of France?", "--quiet"]
-        json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            return timed(lambda: json.loads(process.stdout.readline()))[0]
 
-    yield "a whole command with one short answer", f"{in_turns(5, once=once)['once']:.1f} s", "", ""
+    seconds = sorted(once() for _ in range(9))
+    yield "from the command to its first result", f"{seconds[4]:.1f} s ({seconds[0]:.1f} to {seconds[-1]:.1f})", "", ""
 
 
 def one_prompt():

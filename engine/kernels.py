@@ -9,10 +9,12 @@ go to oneDNN. The operators of both are private and drop gradients, so each is p
 """
 
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import cast
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -28,6 +30,15 @@ def without_overrides() -> AbstractContextManager[object]:
     return getattr(torch._C, "DisableTorchFunctionSubclass", nullcontext)()
 
 
+def in_parallel(function: Callable[..., Any], *arguments: Sequence[Any]) -> list[Any]:
+    """Like map. Packing is the slowest part of starting up, and each call of it keeps only one core busy."""
+    workers = min(len(arguments[0]), torch.get_num_threads(), 4)
+    if workers < 2 or not threading.main_thread().is_alive():  # once Python is shutting down, a pool takes no work
+        return list(map(function, *arguments))
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(function, *arguments))
+
+
 class PackedLinear(nn.Module):
     def __init__(self, linear: nn.Linear, narrow: bool) -> None:
         super().__init__()
@@ -36,7 +47,9 @@ class PackedLinear(nn.Module):
         if narrow:
             weights = weight.split(SLAB)
             biases = [None] * len(weights) if bias is None else bias.float().split(SLAB)
-            self.slabs = list(map(torch.ops.quantized.linear_prepack_fp16, map(Tensor.float, weights), biases))
+            self.slabs = in_parallel(
+                lambda w, b: torch.ops.quantized.linear_prepack_fp16(w.float(), b), weights, biases
+            )
         else:
             self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(weight, 64), bias  # for about 64 rows
 

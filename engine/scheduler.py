@@ -16,6 +16,7 @@ from .attention import Chunk, group_by_prefix, paged_attend
 from .beam import BeamSearch
 from .memory import free_memory, is_out_of_memory
 from .paged import PAGE, PagedCache, common_length, pages_for
+from .screen import takes_the_best
 from .twin import Twin
 
 if TYPE_CHECKING or __package__ == "engine":
@@ -167,7 +168,9 @@ class Scheduler:
         tokens = [(chunk.row, position) for chunk in chunks for position in chunk.positions]
         ids, positions = [row.tokens[position] for row, position in tokens], [position for _, position in tokens]
         keep = [i for i, (row, position) in enumerate(tokens) if position >= row.next_logits_at]
-        return self.twin(ids, positions, attend, keep)
+        is_greedy = all(takes_the_best(chunk.row) for chunk in chunks)
+        vocabulary = len(chunks[0].row.tokenizer.token_bytes)  # a head may have more rows, which are never chosen
+        return self.twin(ids, positions, attend, keep, best_of=vocabulary if is_greedy else 0)
 
     @torch.inference_mode()  # to change the logits in place
     def take(self, chunks: list[Chunk], logits: Tensor) -> None:
