@@ -40,6 +40,7 @@ def extend(rows: list[Row], logits: Tensor) -> None:
 
 def adjust(row: Row, scores: Tensor) -> None:
     """Apply one row's penalty, processor and mask to its scores (V,), in place."""
+    # For a row with no option set, only the largest score may be exact here: see engine/screen.py.
     penalty = min(row.request.repetition_penalty, HUGE)
     if penalty != 1:
         seen = torch.tensor(list(set(row.tokens)), device=scores.device)

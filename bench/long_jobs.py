@@ -48,7 +48,7 @@ rows = [
     ["peak (GiB)", f"{small_peak:.2f}", f"{large_peak:.2f}", f"{large_peak / small_peak:.2f}"],
 ]
 budget = (
-    f"On a mix of 20-token and 2,000-token prompts, the cache grew to {largest_cache(None):.0f} MiB without a budget, "
-    f"and to {largest_cache(BUDGET):.1f} MiB under one of {BUDGET >> 20} MiB."
+    f"On a mix of 20-token and 2,000-token prompts, the cache reserved {largest_cache(None):.0f} MiB without a budget, "
+    f"and {largest_cache(BUDGET):.1f} MiB under one of {BUDGET >> 20} MiB."
 )
 publish("long_jobs", f"{table(['', '2,000 rows', '20,000 rows', 'ratio'], rows)}\n\n{budget}")
