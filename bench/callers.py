@@ -36,7 +36,10 @@ def first_result():
     def once():
         command = [sys.executable, ROOT / "generate.py", "--prompt", "What is the capital of France?", "--quiet"]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            return timed(lambda: json.loads(process.stdout.readline()))[0]
+            seconds, _ = timed(lambda: json.loads(process.stdout.readline()))
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, command)
+        return seconds
 
     seconds = sorted(once() for _ in range(9))
     yield "from the command to its first result", f"{seconds[4]:.1f} s ({seconds[0]:.1f} to {seconds[-1]:.1f})", "", ""

@@ -40,7 +40,7 @@ def allocate(n_pages: int, like: Tensor) -> Tensor:
 
 
 def wants_16_bits(model: Transformer) -> bool:
-    """Beside quantised weights, float32 keys and values are a waste of memory and of the time to read it.
+    """Beside quantised weights, float32 keys and values are a waste of memory and of the time to read them.
 
     Not if the keys have a bias: it can give all scores so large a common part that 16 bits lose their differences.
     """

@@ -48,9 +48,7 @@ def normalised(x: Tensor) -> tuple[Tensor, Tensor]:
     A few channels of a language model are far larger than the rest, and would leave those hardly any levels.
     Rotating inputs and weights alike flattens both, and changes no dot product.
     """
-    if spare := -x.shape[-1] % GROUP:
-        x = F.pad(x, (0, spare))
-    x = x.float().reshape(-1, GROUP).mm(hadamard(x.device)).view(-1, x.shape[-1])
+    x = grouped(x.float()).matmul(hadamard(x.device)).flatten(1)
     peaks = x.abs().amax(1, keepdim=True).clamp_min_(1e-20)
     return x.div_(peaks), peaks
 
@@ -67,7 +65,6 @@ class Int8Linear(nn.Module):
         pieces = map(normalised, linear.weight.detach().split(1024))  # so that the float copies stay small
         parts = [((unit * self.LEVELS).round_().to(torch.int8), peaks / self.LEVELS) for unit, peaks in pieces]
         codes, scales = (torch.cat(column) for column in zip(*parts, strict=True))
-        self.scales = nn.Buffer(scales)  # (out, 1)
         self.packed: Any = None
         if codes.is_cpu:
             with suppress(*NO_KERNEL), warnings.catch_warnings(action="ignore"):  # quantised tensors are deprecated
@@ -77,7 +74,7 @@ class Int8Linear(nn.Module):
                 self.multiply(torch.zeros(1, codes.shape[1]), packed)
                 self.packed = packed
         if self.packed is None:
-            self.codes = nn.Buffer(codes)
+            self.codes, self.scales = nn.Buffer(codes), nn.Buffer(scales)
 
     @classmethod
     def multiply(cls, unit: Tensor, packed: Any) -> Tensor:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .kernels import SLAB, fingerprint, fits_16_bits, is_current
+from .kernels import PACKS, SLAB, fingerprint, fits_16_bits, is_current
 from .quantize import Int8Head, Int8Linear, normalised
 
 if TYPE_CHECKING or __package__ == "engine":
@@ -77,6 +77,8 @@ SCREENS: WeakKeyDictionary[nn.Linear, Screen] = WeakKeyDictionary()  # from call
 
 def screen_for(head: nn.Linear) -> Screen | None:
     """A screen for the head as it is now, if one pays. It does not where the weights can be packed into 16 bits."""
+    if head in PACKS and PACKS[head].narrow:  # they fitted last time, and finding that out again is slow
+        return None
     if (known := SCREENS.pop(head, None)) and is_current(known, head):
         return SCREENS.setdefault(head, known)
     if type(head.weight) is not nn.Parameter or head.bias is not None or fits_16_bits(head.weight):
