@@ -14,11 +14,10 @@
 
 #include <immintrin.h>
 #include <math.h>
-#include <omp.h>
-#include <sched.h>
-#include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
+
+#include "threads.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 12")
@@ -157,28 +156,8 @@ typedef struct {  // room for what passes between the stages
     float *steps, *common;  // ...and (N,) what to multiply the sums by, and to add
     float *qkv, *mixed, *hidden;  // (N, ...)
     float *scores;  // (threads, ROWS, longest)
-    atomic_int *counters;  // see barrier
+    const Thread *me;
 } Work;
-
-// ---------------------------------------------------------------------------------------------------------- threads
-
-// OpenMP's own barrier makes a system call, and goes to sleep if it is not used from the main thread.
-static void barrier(Work *work) {
-    atomic_int *arrived = work->counters, *rounds = arrived + 1;
-    int round = *rounds;
-    if (++*arrived == omp_get_num_threads()) {
-        *arrived = 0;
-        *rounds = round + 1;
-    }
-    for (int spins = 0; *rounds == round; spins++)
-        if (spins < 2000) _mm_pause();
-        else sched_yield();  // the others may be waiting for this very core
-}
-
-typedef struct { long from, to; } Range;
-
-INLINE Range part_of(long n, long part, long parts) { return (Range){n * part / parts, n * (part + 1) / parts}; }
-INLINE Range my_part(long n) { return part_of(n, omp_get_thread_num(), omp_get_num_threads()); }
 
 // ------------------------------------------------------------------------------------------------------------ tiles
 
@@ -372,7 +351,7 @@ static void quantise(const Linear *linear, float *x, long n, Work *work) {
 static void prepare(const Linear *linear, const float *x, int N, const Norm *norm, int activation, int gated,
                     Work *work) {
     long K = linear->inputs, quantised = linear->kind >= INT8;
-    Range mine = my_part(N);
+    Range mine = my_part(work->me, N);
     for (long n = mine.from; n < mine.to; n++) {
         const float *row = x + n * K * (1 + gated);
         float *inputs = work->inputs + (quantised ? mine.from : n) * stride_of(linear);
@@ -383,10 +362,10 @@ static void prepare(const Linear *linear, const float *x, int N, const Norm *nor
         }
         if (quantised) quantise(linear, inputs, n, work);
     }
-    barrier(work);
+    barrier(work->me);
 }
 
-INLINE Range my_panels(const Linear *linear) { return my_part(PARTS(linear->outputs, PANEL)); }
+INLINE Range my_panels(const Linear *linear, Work *work) { return my_part(work->me, PARTS(linear->outputs, PANEL)); }
 
 // y (N, outputs) = linear(the prepared inputs), added to y if `residual`. `next` is the layer that comes after.
 static void multiply(const Linear *linear, int N, float *y, int residual, const Linear *next, Work *work) {
@@ -396,14 +375,14 @@ static void multiply(const Linear *linear, int N, float *y, int residual, const 
     t.K = quantised ? PARTS(linear->inputs, GROUP) * GROUP : linear->inputs;
     // A band of rows stays in the core's own cache while the panels stream past it.
     long tiles = PARTS(N, ROWS), bands = PARTS(tiles, MAX(4, 400000 / (ROWS * t.K * (quantised ? 1 : 4))));
-    Range panels = my_panels(linear);
+    Range panels = my_panels(linear, work);
     for (long band = 0; band < bands; band++)
         for (long p = panels.from; p < panels.to; p++) {
             Range these = part_of(tiles, band, bands);
             // Memory is slow. So the tiles of this panel fetch the next one, each its share.
             const Linear *coming = band + 1 < bands || p + 1 < panels.to ? linear : next;
             t.w = linear->panels + p * linear->panel_bytes;
-            t.ahead = coming->panels + (p + 1 < panels.to ? p + 1 : my_panels(coming).from) * coming->panel_bytes;
+            t.ahead = coming->panels + (p + 1 < panels.to ? p + 1 : my_panels(coming, work).from) * coming->panel_bytes;
             t.pace = PARTS(64, these.to - these.from);
             for (long i = these.from; i < these.to; i++, t.ahead += linear->panel_bytes * t.pace / 64) {
                 Range rows = part_of(N, i, tiles);
@@ -423,19 +402,19 @@ static void multiply(const Linear *linear, int N, float *y, int residual, const 
                 }
             }
         }
-    barrier(work);
+    barrier(work->me);
 }
 
 // x += norm(linear(the prepared inputs)). Only some families have such a norm.
 static void add_to_stream(const Linear *linear, const Norm *norm, int N, float *x, const Linear *next, Work *work) {
     multiply(linear, N, norm->kind ? work->mixed : x, !norm->kind, next, work);
     if (!norm->kind) return;
-    Range mine = my_part(N);
+    Range mine = my_part(work->me, N);
     for (long n = mine.from, C = linear->outputs; n < mine.to; n++) {
         normalise(norm, work->mixed + n * C, C, work->mixed + n * C);
         for (long i = n * C; i < (n + 1) * C; i++) x[i] += work->mixed[i];
     }
-    barrier(work);
+    barrier(work->me);
 }
 
 // -------------------------------------------------------------------------------------------------------- attention
@@ -459,7 +438,7 @@ static void rotate(float *head, int n, const float *cos, const float *sin) {
 // qkv (N, H + 2 KV, D): finish the queries and keys, and write the keys and values into their pages.
 static void remember(const Block *b, const Step *s, float *qkv, int N, Work *work) {
     long H = s->H, KV = s->KV, D = s->D;
-    Range mine = my_part(N);
+    Range mine = my_part(work->me, N);
     for (long n = mine.from; n < mine.to; n++) {
         float *heads = qkv + n * (H + 2 * KV) * D;
         long angles = (long)s->positions[n] * b->n_turned;
@@ -479,7 +458,7 @@ static void remember(const Block *b, const Step *s, float *qkv, int N, Work *wor
             }
         }
     }
-    barrier(work);
+    barrier(work->me);
 }
 
 // Scores -> e^(score - the best), and 0 outside the positions from `first` to `last`. Returns their sum.
@@ -504,7 +483,7 @@ static void attend_tile(const Block *b, const Step *s, const float *qkv, int g, 
     long D = s->D, G = s->H / s->KV, size = s->half ? 2 : 4, wide = PARTS(D, PANEL) * PANEL;
     int token[ROWS], first[ROWS], last[ROWS], first_page = INT32_MAX, last_page = 0;
     float q[ROWS][D], y[ROWS][wide], sums[ROWS], scale = b->q_scale / sqrtf(D);
-    float *scores = work->scores + (long)omp_get_thread_num() * ROWS * s->longest;
+    float *scores = work->scores + (long)work->me->shares.from * ROWS * s->longest;
     for (int r = 0; r < rows; r++) {
         token[r] = (first_query + r) / G, last[r] = s->positions[token[r]];
         first[r] = b->window ? MAX(0, last[r] - b->window + 1) : 0;
@@ -554,11 +533,9 @@ static void attend_tile(const Block *b, const Step *s, const float *qkv, int g, 
 static void attend(const Block *b, const Step *s, const float *qkv, int N, float *mixed, Work *work) {
     long G = s->H / s->KV, queries = N * G, rows = G > ROWS ? ROWS : ROWS / G * G;
     while (rows > G && s->KV * PARTS(queries, rows) < 2 * work->threads) rows -= G;  // enough tiles for all threads
-#pragma omp for collapse(2) schedule(dynamic) nowait
-    for (int g = 0; g < s->KV; g++)
-        for (long first = 0; first < queries; first += rows)
-            attend_tile(b, s, qkv, g, first, MIN(rows, queries - first), mixed, work);
-    barrier(work);
+    for (long item, tiles = PARTS(queries, rows); (item = next_item(work->me)) < s->KV * tiles;)
+        attend_tile(b, s, qkv, item / tiles, item % tiles * rows, MIN(rows, queries - item % tiles * rows), mixed, work);
+    barrier(work->me);
 }
 
 // -------------------------------------------------------------------------------------------------------- the block
@@ -566,13 +543,13 @@ static void attend(const Block *b, const Step *s, const float *qkv, int N, float
 // Past the last block's keys and values, only the tokens that get logits matter. Move them to the front.
 static void drop_unkept(Step *s, float *x, long C, Work *work) {
     long heads = (s->H + 2L * s->KV) * s->D;
-    for (long i = 0; i < s->n_kept && omp_get_thread_num() == 0; i++) {
+    for (long i = 0; i < s->n_kept && work->me->shares.from == 0; i++) {
         long n = s->keep[i];
         memmove(x + i * C, x + n * C, C * sizeof *x);
         memmove(work->qkv + i * heads, work->qkv + n * heads, heads * sizeof *x);
         s->positions[i] = s->positions[n], s->table_at[i] = s->table_at[n];
     }
-    barrier(work);
+    barrier(work->me);
 }
 
 // Block.forward, in place on the residual stream x (N, C). Every thread runs this, and takes its part of each stage.
@@ -618,28 +595,54 @@ int is_sound(const Step *s) {
     return 1;
 }
 
+typedef struct {
+    const Block *blocks;
+    const Norm *norm;
+    const Linear *linear;
+    Step *step;
+    int count, end_the_model;
+    float *x, *y;
+    Work *work;
+} Call;
+
+static void blocks_job(const void *arguments, const Thread *me) {
+    const Call *c = arguments;
+    Work work = *c->work;
+    work.me = me;
+    for (int i = 0; i < c->count; i++)
+        run_block(c->blocks + i, c->step, c->x, c->end_the_model && i == c->count - 1, &c->blocks[(i + 1) % c->count].qkv, &work);
+}
+
+static void linear_job(const void *arguments, const Thread *me) {
+    const Call *c = arguments;
+    Work work = *c->work;
+    work.me = me;
+    prepare(c->linear, c->x, c->count, c->norm, NO_ACTIVATION, 0, &work);
+    multiply(c->linear, c->count, c->y, 0, c->linear, &work);
+}
+
+static void attention_job(const void *arguments, const Thread *me) {
+    const Call *c = arguments;
+    Work work = *c->work;
+    work.me = me;
+    remember(c->blocks, c->step, c->x, c->step->N, &work);
+    attend(c->blocks, c->step, c->x, c->step->N, c->y, &work);
+}
+
 // If these blocks end the model, x comes back with only the kept tokens, at its front.
 void run_blocks(const Block *blocks, int count, int end_the_model, Step *s, float *x, Work *work) {
-#pragma omp parallel num_threads(work->threads)
-    for (int i = 0; i < count; i++)
-        run_block(blocks + i, s, x, end_the_model && i == count - 1, &blocks[(i + 1) % count].qkv, work);
+    Call call = {.blocks = blocks, .count = count, .end_the_model = end_the_model, .step = s, .x = x, .work = work};
+    in_parallel(blocks_job, &call, work->threads);
 }
 
 // y = linear(norm(x)): the head, or a quantised layer of a block that runs in Python.
-void run_linear(const Norm *norm, const Linear *linear, int N, const float *x, float *y, Work *work) {
-#pragma omp parallel num_threads(work->threads)
-    {
-        prepare(linear, x, N, norm, NO_ACTIVATION, 0, work);
-        multiply(linear, N, y, 0, linear, work);
-    }
+void run_linear(const Norm *norm, const Linear *linear, int N, float *x, float *y, Work *work) {
+    Call call = {.norm = norm, .linear = linear, .count = N, .x = x, .y = y, .work = work};
+    in_parallel(linear_job, &call, work->threads);
 }
 
 // The `attend` of a block that runs in Python.
 void run_attention(int layer, int window, Step *s, float *qkv, float *mixed, Work *work) {
     Block b = {.layer = layer, .window = window, .q_scale = 1};
-#pragma omp parallel num_threads(work->threads)
-    {
-        remember(&b, s, qkv, s->N, work);
-        attend(&b, s, qkv, s->N, mixed, work);
-    }
+    in_parallel(attention_job, &(Call){.blocks = &b, .step = s, .x = qkv, .y = mixed, .work = work}, work->threads);
 }

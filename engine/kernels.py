@@ -4,6 +4,7 @@ C trusts what it is given. So every size here comes from the tensor that it desc
 """
 
 import ctypes
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -70,7 +71,7 @@ class Step(Struct):
 
 
 class Work(Struct):
-    _fields_ = fields((INT, "threads"), (POINTER, "inputs codes offsets steps common qkv mixed hidden scores counters"))
+    _fields_ = fields((INT, "threads"), (POINTER, "inputs codes offsets steps common qkv mixed hidden scores me"))
 
 
 # ---------------------------------------------------------------------------------------------------------- weights
@@ -128,11 +129,18 @@ def padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
 # ------------------------------------------------------------------------------------------------------------ calls
 
 kept = threading.local()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(kept, "has_forked", True))
+
+
+def n_threads() -> int:
+    """How many threads a call asks for. A fork loses the forking thread's workers, and OpenMP would wait for them."""
+    return 1 if hasattr(kept, "has_forked") else torch.get_num_threads()
 
 
 def work_for(n_tokens: int, widest: int, longest: int = 0) -> Work:
     """Room for a call. Fresh memory is slow at its first touch, so each thread keeps what it had."""
-    threads, width = torch.get_num_threads(), -(-widest // GROUP) * GROUP + GROUP
+    threads, width = n_threads(), -(-widest // GROUP) * GROUP + GROUP
     work = getattr(kept, "work", None)
     needs = (n_tokens, n_tokens * width, threads * MOST_ROWS * longest)
     if work is None or any(need > size for need, size in zip(needs, kept.sizes, strict=True)):
@@ -140,7 +148,7 @@ def work_for(n_tokens: int, widest: int, longest: int = 0) -> Work:
         sizes = dict.fromkeys(["inputs", "codes", "offsets", "qkv", "mixed", "hidden"], cells)
         sizes |= {"steps": rows, "common": rows, "scores": scores}
         buffers = {name: uninitialised((size,), torch.float32) for name, size in sizes.items()}
-        work = kept.work = Work(counters=torch.zeros(64, dtype=torch.int32, device="cpu"), **buffers)
+        work = kept.work = Work(**buffers)
     work.threads = threads
     return work
 
@@ -218,3 +226,22 @@ def run_attention(step: Step, layer: int, q: Tensor, k: Tensor, v: Tensor, windo
     qkv, mixed = torch.cat([q, k, v], dim=1).float().contiguous(), uninitialised(shapes[0], torch.float32)
     call("run_attention", layer, min(window or 0, step.longest), step, qkv, mixed, work_for(0, 0, step.longest))
     return mixed.to(q.dtype)
+
+
+# ------------------------------------------------------------------------------------------------- for the sampler
+# PyTorch's own sums and exponentials round differently from CPU to CPU. These do not.
+
+
+def log_softmax(scores: Tensor) -> Tensor:
+    """(..., V) -> (..., V) in float32."""
+    return scores.double().log_softmax(-1).float() if scores.is_cpu else scores.float().log_softmax(-1)
+
+
+def softmax(scores: Tensor) -> Tensor:
+    """(..., V) -> (..., V) in float32."""
+    return scores.double().softmax(-1).float() if scores.is_cpu else scores.float().softmax(-1)
+
+
+def row_sums(values: Tensor) -> Tensor:
+    """(..., n) -> (...) in float32."""
+    return values.double().sum(-1).float() if values.is_cpu else values.float().sum(-1)
