@@ -6,24 +6,22 @@ chats.py      conversations: cutting them to fit, and what their template passes
 healing.py    token healing, where a prompt meets the new text
 guides.py     a constraint's Guide, shared by its rows
 rows.py       Task, which is all that a loop knows of a prompt; its plain kind has a row for each sample
-tokens.py     one copy of a prompt for all its rows
-full_row.py   a row with the options that row.py leaves out
-reasoning.py  a row that reasons before it answers
 scoring.py    scores of given text, and ranked choices
 beams.py      beam search
-proposals.py  the tokens and log-probabilities that a step brings back from the device
 step.py       a step's logits to all these, with one wait for the device
 answers.py    the checked value of a JSON answer
 """
 
 from request import as_many
-from task.full_row import FullRow
+from row import Row
 from task.guides import cached_guide, guide_for
 from task.prompts import Prompt, checked_ids, encode_prompt, shorten
 from task.rows import Task, writing_row
 from task.scoring import choice_rows, rank, score_task, score_tasks, scoring_row
 from task.start import check_batch_size, check_job, read_requests, start_task
 from task.step import take_step
+
+FullRow = Row  # a released name
 
 __all__ = [
     "FullRow", "Prompt", "Task", "as_many", "cached_guide", "check_batch_size", "check_job", "checked_ids",

@@ -18,8 +18,7 @@ from torch import Tensor
 from request import Result
 from row import NO_TOKEN, Row
 from sample import COLDEST, adjust, filtered_probs, upload
-from task.full_row import FullRow
-from task.proposals import accept, logprob_table
+from sample.proposals import accept, logprob_table
 from task.rows import Cache, Task
 
 WIDER = 4  # under a constraint: times as many candidates; and for each beam, spares and returns to them
@@ -27,7 +26,7 @@ WIDER = 4  # under a constraint: times as many candidates; and for each beam, sp
 
 @dataclass
 class Beam:
-    row: FullRow
+    row: Row
     total: float = 0.0  # the sum of its log-probabilities
     parent: Row | None = None
 
@@ -74,7 +73,7 @@ class BeamSearch(Task):
     def propose(self) -> Tensor | None:
         """The best or the drawn ways to go on, enough that some are live if others end.
 
-        A line for each: its total, its beam, and then a line as in proposals.py.
+        A line for each: its total, its beam, and then a line as in sample/proposals.py.
         """
         if len(self.logits) < len(self.rows):
             return None
@@ -115,7 +114,7 @@ class BeamSearch(Task):
 
     def children(self, lines: list[list[float]]) -> Iterator[Beam]:
         lines, first = [line for line in lines if line[0] > -math.inf], self.live[0].row
-        # The search begins where the prompt ends. Until then, one beam writes what is owed to the prompt.
+        # The search begins where the prompt ends. Run one beam until token healing is done.
         past = [line for line in lines if not first.n_rewritten([int(line[2])])]
         lines = [[0.0, *lines[0][1:]]] if past[:1] != lines[:1] else past
         closed: set[Row] = set()
@@ -124,7 +123,7 @@ class BeamSearch(Task):
             child = Beam(parent.row.fork(), total, parent.row)
             accept(child.row, line)
             if has_closed(parent.row, child.row, int(line[0])):
-                # Tokens that did not fit the limit all gave way to one closing. It counts once, at its own price.
+                # Candidates over the limit get the same forced ending; score it once.
                 if parent.row in closed:
                     continue
                 closed.add(parent.row)

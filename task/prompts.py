@@ -6,7 +6,7 @@ from typing import Any
 from model import Config
 from request import Request, whole
 from task.chats import END_THINK, encode_within, ends_thinking, messages_of, passed_over
-from task.healing import heal, owed
+from task.healing import heal, unhealed
 from tokenizer import Tokenizer, checked, is_continued, quote
 
 
@@ -15,7 +15,7 @@ class Prompt:
     request: Request  # with what has been learnt on the way: notes, and the end of an open <think>
     ids: list[int]
     tokens_cut: int = 0  # by max_prompt_tokens
-    seam: str = ""  # see healing.py
+    boundary: str = ""  # see healing.py
 
 
 def encode_prompt(request: Request, tokenizer: Tokenizer, config: Config) -> Prompt:
@@ -47,7 +47,7 @@ def chat_prompt(request: Request, tokenizer: Tokenizer, config: Config) -> Promp
         request = replace(request, reasoning_end=END_THINK)
     request = request.noting(*passed_over(chat, request, tokenizer))
     if is_continued(chat, request.chat_template_kwargs or {}) and chat[-1]["content"]:  # it ends as a raw prompt does
-        return replace(with_seam(request, tokenizer.decode(ids), ids, tokenizer, config), tokens_cut=tokens_cut)
+        return replace(healed_prompt(request, tokenizer.decode(ids), ids, tokenizer, config), tokens_cut=tokens_cut)
     return Prompt(request, ids, tokens_cut)
 
 
@@ -57,18 +57,18 @@ def raw_prompt(request: Request, tokenizer: Tokenizer, config: Config) -> Prompt
         return Prompt(request, *shorten(ids, request.max_prompt_tokens))
     text = checked(request.prompt)
     ids = tokenizer.encode(quote(tokenizer, text, request.holes) if request.holes else text)
-    return with_seam(request, text, ids, tokenizer, config)
+    return healed_prompt(request, text, ids, tokenizer, config)
 
 
-def with_seam(request: Request, text: str, ids: list[int], tokenizer: Tokenizer, config: Config) -> Prompt:
+def healed_prompt(request: Request, text: str, ids: list[int], tokenizer: Tokenizer, config: Config) -> Prompt:
     """The text's ids, healed and cut to max_prompt_tokens."""
     most = request.max_prompt_tokens
-    healed, seam = heal(text, ids, tokenizer) if request.token_healing else (ids, "")
-    if not owed(seam):
-        return Prompt(request, *shorten(healed, most), seam)
-    ids, tokens_cut = shorten(ids, most)  # what is owed is still the prompt's
-    has_room = request.max_new_tokens > 0 and 1 < len(ids) <= config.context_length - len(owed(seam))
-    return Prompt(request, ids[:-1], tokens_cut, seam) if has_room else Prompt(request, ids, tokens_cut)
+    healed, boundary = heal(text, ids, tokenizer) if request.token_healing else (ids, "")
+    if not unhealed(boundary):
+        return Prompt(request, *shorten(healed, most), boundary)
+    ids, tokens_cut = shorten(ids, most)  # what token healing writes again counts as prompt
+    has_room = request.max_new_tokens > 0 and 1 < len(ids) <= config.context_length - len(unhealed(boundary))
+    return Prompt(request, ids[:-1], tokens_cut, boundary) if has_room else Prompt(request, ids, tokens_cut)
 
 
 def checked_ids(ids: Any, name: str, config: Config) -> list[int]:

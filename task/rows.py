@@ -11,12 +11,11 @@ from torch import Tensor
 from model import Config
 from request import Request, Result
 from row import Row
+from row.reasoning import ReasoningRow
 from task.answers import with_value
-from task.full_row import FullRow
 from task.guides import guide_for
-from task.healing import owed
+from task.healing import MAY_SPACE, unhealed
 from task.prompts import Prompt
-from task.reasoning import ReasoningRow
 from tokenizer import Tokenizer
 
 
@@ -38,11 +37,11 @@ class Task:
     """
 
     request: Request
-    rows: list[FullRow]
+    rows: list[Row]
     tokens_cut: int = 0  # out of the prompt's middle
 
     @cached_property
-    def pending(self) -> deque[FullRow]:
+    def pending(self) -> deque[Row]:
         """The rows that were not done when last looked at, so that no step looks at all n."""
         return deque(self.rows)
 
@@ -51,7 +50,7 @@ class Task:
         return next(self.work(), None) is None
 
     @property
-    def streamed(self) -> FullRow | None:
+    def streamed(self) -> Row | None:
         """The row whose text is certain as it grows, if there is one."""
         return self.rows[0]
 
@@ -95,22 +94,24 @@ class Task:
         return (row.result() for row in self.rows)
 
 
-def writing_row(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> FullRow:
-    request, ids, seam = prompt.request, prompt.ids, prompt.seam
+def writing_row(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> Row:
+    request, ids, boundary = prompt.request, prompt.ids, prompt.boundary
     if len(ids) >= config.context_length:
         raise ValueError(
             f"the prompt has {len(ids)} tokens, which leaves no room in the model's context of "
             f"{config.context_length}; shorten it or set max_prompt_tokens"
         )
-    end = config.context_length - len(owed(seam))  # what is owed may take a token for each byte
+    end = config.context_length - len(unhealed(boundary))  # token healing may take a token for each byte
     limit = min(len(ids) + request.max_new_tokens, end)
-    kind = ReasoningRow if request.reasoning_end else FullRow
-    row = kind(request, tokenizer, ids, len(ids), limit, strip_space=seam == " ", owed=owed(seam))
+    kind = ReasoningRow if request.reasoning_end else Row
+    row = kind(request, tokenizer, ids, len(ids), limit, strip_space=boundary == " ", unhealed=unhealed(boundary))
     row.logprobs = [] if request.logprobs is not None or request.num_beams > 1 else None
     if isinstance(row, ReasoningRow):
-        row.begin()
+        follows_word = request.token_healing and row.marker[-1].strip(">").strip()  # as "Answer:" does
+        answer = guide_for(request, tokenizer, MAY_SPACE if follows_word else "") if request.constraint else None
+        row.begin(*answer or (None, False))
     elif request.constraint:
-        row.guide, row.strip_space = guide_for(request, tokenizer, seam)
+        row.guide, row.strip_space = guide_for(request, tokenizer, boundary)
         row.state = row.guide.start
         if not row.fits(closing := row.guide.closing(row.state)):
             needed = len(closing) - row.n_rewritten(closing)

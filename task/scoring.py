@@ -8,22 +8,22 @@ import torch
 
 from model import Config
 from request import CONSTRAINTS, Request, Result, as_many
-from task.full_row import FullRow
-from task.healing import MAY_SPACE, after_seam
+from row import Row
+from row.reasoning import marker_ids
+from row.tokens import sharing
+from task.healing import MAY_SPACE, after_boundary
 from task.prompts import Prompt, checked_ids, encode_prompt
-from task.reasoning import marker_ids
 from task.rows import Task
-from task.tokens import sharing
 from tokenizer import Tokenizer
 
 
-def scoring_row(request: Request, tokenizer: Tokenizer, config: Config, ids: list[int], given: list[int]) -> FullRow:
+def scoring_row(request: Request, tokenizer: Tokenizer, config: Config, ids: list[int], given: list[int]) -> Row:
     """A row whose text is written already, so that all it lacks is the log-probabilities."""
     total = len(ids) + len(given)
     if total - 1 > config.context_length:  # the last token is never fed
         raise ValueError(f"with its continuation the prompt has {total} tokens; the context is {config.context_length}")
     tokens = sharing(ids, given) if request.rank_choices else ids + given
-    return FullRow(request, tokenizer, tokens, len(ids), total, logprobs=[], finish_reason="stop")
+    return Row(request, tokenizer, tokens, len(ids), total, logprobs=[], finish_reason="stop")
 
 
 def score_tasks(requests: list[Request], continuations: Any, tokenizer: Tokenizer, config: Config) -> list[Task]:
@@ -46,7 +46,7 @@ def score_task(request: Request, continuation: Any, tokenizer: Tokenizer, config
         prompt = encode_prompt(request, tokenizer, config)
         ids = prompt.ids
         if is_text:
-            ids, [continuation] = after_seam(ids, prompt.seam, [continuation], tokenizer)
+            ids, [continuation] = after_boundary(ids, prompt.boundary, [continuation], tokenizer)
         given = checked_ids(continuation, "a continuation that is not text", config)
         return Task(prompt.request, [scoring_row(prompt.request, tokenizer, config, ids, given)], prompt.tokens_cut)
     except ValueError as error:
@@ -64,25 +64,25 @@ class Ranking(Task):
         yield rank(self.rows)
 
 
-def choice_rows(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> list[FullRow]:
-    """A scoring row for each way to write each choice: with the seam's space, without it, or both."""
-    request, ids, seam = prompt.request, prompt.ids, prompt.seam
+def choice_rows(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> list[Row]:
+    """A scoring row for each way to write each choice: with the boundary's space, without it, or both."""
+    request, ids, boundary = prompt.request, prompt.ids, prompt.boundary
     if not request.choices:
         raise ValueError("rank_choices needs choices")
     if request.reasoning_end:  # the prompt has opened a <think>, which is no place for an answer
         ids = ids + marker_ids(tokenizer, request.reasoning_end)
     spaces = [""]
-    if seam == " " or (seam == MAY_SPACE and not any(choice.startswith(" ") for choice in request.choices)):
-        spaces, seam = [" "] if seam == " " else [" ", ""], ""
+    if boundary == " " or (boundary == MAY_SPACE and not any(choice.startswith(" ") for choice in request.choices)):
+        spaces, boundary = [" "] if boundary == " " else [" ", ""], ""
     ways = [(space, choice) for choice in dict.fromkeys(request.choices) for space in (spaces if choice else [""])]
-    ids, spellings = after_seam(ids, seam, [space + choice for space, choice in ways], tokenizer)
+    ids, spellings = after_boundary(ids, boundary, [space + choice for space, choice in ways], tokenizer)
     rows = [scoring_row(request, tokenizer, config, ids, spelling) for spelling in spellings]
     for row, (_, choice) in zip(rows, ways, strict=True):
         row.written = choice.encode()
     return rows
 
 
-def rank(rows: list[FullRow]) -> Result:
+def rank(rows: list[Row]) -> Result:
     """The likeliest choice, with the probabilities of all."""
     if failed := [row for row in rows if row.error is not None]:
         return failed[0].result()

@@ -7,14 +7,14 @@ from typing import Any
 from model import Config
 from report import warn_of_options, warn_once
 from request import Request, as_many, make_request, near_miss, whole
+from row import Row
+from row.tokens import sharing
 from sample import HUGE
 from task.beams import Beam, BeamSearch
-from task.full_row import FullRow
 from task.guides import guide_for
 from task.prompts import encode_prompt
 from task.rows import Task, writing_row
 from task.scoring import Ranking, choice_rows
-from task.tokens import sharing
 from tokenizer import Tokenizer
 
 
@@ -64,7 +64,7 @@ def start_task(request: Request, tokenizer: Tokenizer, config: Config) -> Task:
         if request.num_beams > 1:
             return BeamSearch(request, [row], tokens_cut, live=[Beam(row)])
     except ValueError as error:
-        row, tokens_cut = FullRow(request, tokenizer, [], 0, 0, error=str(error)), 0
+        row, tokens_cut = Row(request, tokenizer, [], 0, 0, error=str(error)), 0
     rows = [row, *(row.fork() for _ in range(1, request.n))]
     for sample, row in enumerate(rows):
         row.sample = sample

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from row import Row
 from sample import upload
-from task.proposals import accept, propose
+from sample.proposals import accept_all, propose
 from task.rows import Cache, Task
 
 
@@ -20,10 +20,8 @@ def take_step(offers: list[tuple[Task, Row]], logits: Tensor, cache: Cache) -> N
     fetched = fetch(tables)
     for task, arrived in zip(own, fetched, strict=False):
         task.advance(arrived, cache)
-    for row, line in zip(rows, fetched[-1] if rows else [], strict=True):
-        if row.error is None:
-            with row.failing_alone():
-                accept(row, line)
+    if rows:
+        accept_all(rows, fetched[-1])
 
 
 def fetch(tables: list[Tensor]) -> list[list[list[float]]]:

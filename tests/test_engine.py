@@ -141,7 +141,7 @@ def test_running_out_of_memory_changes_no_result(tiny, rule, error):
 
 
 @pytest.mark.parametrize(
-    "where", ["sample.filtered_probs", "task.beams.filtered_probs", "task.proposals.logprob_table"]
+    "where", ["sample.draws.filtered_probs", "task.beams.filtered_probs", "sample.proposals.logprob_table"]
 )
 def test_running_out_of_memory_while_sampling_changes_no_result(endless, monkeypatch, where):
     rows = [{"n": 2, "logprobs": 0}, {"num_beams": 2}, {"regex": r"a is \d+ or so", "logprobs": 0}]

@@ -11,7 +11,7 @@ from generate import generate
 from request import Request
 from row import Row
 from sample import adjust, filtered_probs
-from task.proposals import sample
+from sample.proposals import sample
 
 
 def reference_probs(request, seen, logits):

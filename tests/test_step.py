@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from engine.scheduler import Scheduler
 from generate import generate, generate_batch
 from request import job_defaults, make_request
+from row.tokens import sharing
 from sample import extend
 from task import score_task, start_task, take_step
-from task.tokens import sharing
 
 NO_CACHE = SimpleNamespace(fork=lambda parent, child: None, release=lambda row: None)
 OPTIONS = [
@@ -87,7 +87,7 @@ def test_a_step_waits_for_the_device_once(tiny, copies):
     while offers := offers_of(engine):
         assert waits_of(lambda logits: take_step(offers, logits, NO_CACHE), len(offers)) == ["tolist"]
     while rows := [row for task in plain for row, _ in task.work()]:
-        assert waits_of(lambda logits: extend(rows, logits), len(rows)) == ["cpu"]
+        assert waits_of(lambda logits: extend(rows, logits), len(rows)) == ["tolist"]
     assert not any(result.error for task in engine + plain for result in task.results())
 
 

@@ -2,20 +2,22 @@
 
 Start with `append`: it takes a sampled token, and ends the row at EOS, at a stop string or at its length limit.
 Under a constraint a row may also write tokens without asking the model (jump-forward decoding).
-Streaming and the rarer options are in task/full_row.py.
 """
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from constrain import Guide
 from request import Request, Result
+from row.stops import settled
 from tokenizer import Tokenizer
 
 NO_TOKEN = "no token is possible: the logits are NaN, or all that are allowed are -inf"
@@ -41,6 +43,7 @@ class Row:
     raised: BaseException | None = None  # to raise to this row's caller, as from a logits processor
     cached_tokens: int = 0  # how many of the prompt's tokens the engine found in its prefix cache
     stop_at: int | None = None  # where in the new bytes a stop string starts
+    unhealed: bytes = b""  # token healing: the end of the prompt, which the model has yet to write again
 
     @property
     def index(self) -> int:
@@ -80,13 +83,31 @@ class Row:
 
     def random_key(self, place: int) -> list[int]:
         """The draw for a place in the new text depends on these alone, never on the batch around it."""
-        return [0 if self.request.own_seed else self.index, self.sample, place, self.request.seed or 0]
+        index = 0 if self.request.own_seed else self.index
+        # Token healing draws at place 0 too. Its bytes keep the first new token from repeating that draw.
+        return [index, self.sample, place, self.request.seed or 0, *self.unhealed]
 
     def allowed(self) -> NDArray[np.bool_] | None:
         """Which tokens may come next; None for all."""
+        mask: NDArray[np.bool_] | None
         if self.guide:
-            return self.guide.mask(self.state)
-        return tokens_that_write(self.tokenizer, b" ") if self.strip_space and self.n_new == 0 else None
+            mask = self.guide.mask(self.state)
+        elif self.unhealed or (self.strip_space and self.n_new == 0):
+            mask = tokens_that_write(self.tokenizer, self.unhealed or b" ")
+        else:
+            mask = None
+        if banned := self.banned():
+            mask = np.ones(len(self.tokenizer.token_bytes), bool) if mask is None else mask.copy()
+            mask[banned] = False
+        return mask
+
+    def banned(self) -> list[int]:
+        """The tokens that would end the row sooner than was asked."""
+        early = self.n_new < self.request.min_new_tokens
+        if self.guide:  # it has the last word: where its text cannot go on, the row ends
+            goes_on = (early or self.request.ignore_eos) and not self.guide.is_final(self.state)
+            return [*self.tokenizer.eos_ids] if goes_on else []
+        return [*self.tokenizer.eos_ids, *(self.request.stop_token_ids or [])] if early and not self.unhealed else []
 
     def append(self, token: int) -> None:
         """Take the token that the model chose, and end the row if it is the last."""
@@ -103,17 +124,35 @@ class Row:
             self.check_stops(len(self.tokenizer.token_bytes[token]))
 
     def ends_with(self, token: int) -> bool:
-        return token in self.tokenizer.eos_ids
+        request = self.request
+        if token in self.tokenizer.eos_ids and (self.guide or not request.ignore_eos):
+            return True
+        if token not in (request.stop_token_ids or ()) or self.n_new < request.min_new_tokens or self.unhealed:
+            return False
+        return self.guide is None or self.guide.is_complete(self.state)
+
+    def n_rewritten(self, tokens: list[int]) -> int:
+        """How many of these next tokens would only write the prompt's end again. They count as prompt tokens."""
+        if not self.unhealed:
+            return 0
+        ends = accumulate(len(self.tokenizer.token_bytes[token]) for token in tokens)
+        return sum(end <= len(self.unhealed) for end in ends)
 
     def fits(self, tokens: list[int]) -> bool:
-        return len(tokens) <= self.room
+        return len(tokens) - self.n_rewritten(tokens) <= self.room
 
     def write(self, tokens: list[int]) -> None:
+        rewritten = self.n_rewritten(tokens)
+        self.n_prompt += rewritten
+        self.limit += rewritten
         self.tokens += tokens
         self.written += b"".join(self.tokenizer.token_bytes[token] for token in tokens)
+        if self.unhealed:  # so nothing had been written before
+            self.written, self.unhealed = self.written[len(self.unhealed) :], self.unhealed[len(self.written) :]
 
     def check_stops(self, n_bytes: int) -> None:
-        self.stop_at = self.find_stop(n_bytes) if self.request.stop else None
+        may_stop = self.request.stop and self.n_new > self.request.min_new_tokens
+        self.stop_at = self.find_stop(n_bytes) if may_stop else None
         self.finish_reason = "stop" if self.stop_at is not None else "length" if self.room == 0 else None
 
     def find_stop(self, n_bytes: int) -> int | None:
@@ -166,6 +205,19 @@ class Row:
 
     def text(self) -> str:
         return self.new_bytes()[: self.stop_at].decode(errors="replace")
+
+    def settled_text(self) -> str:
+        """The start of the text that no later token can change."""
+        return settled(self.new_bytes()[: self.stop_at], [] if self.guide else self.request.stops)
+
+    def settled_reasoning(self) -> str:
+        return ""  # see reasoning.py
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin.tokens, twin.logprobs = copy.copy(self.tokens), copy.copy(self.logprobs)
+        twin.top_logprobs = list(self.top_logprobs)
+        return twin
 
     def result(self) -> Result:
         request, prompt, new = self.request, self.tokens[: self.n_prompt], self.tokens[self.n_prompt :]

@@ -1,14 +1,7 @@
-"""From logits to the next token. Every row has its own options and its own random numbers.
-
-`adjust` applies logit bias, penalties, a logits processor and a constraint's mask, in that order. `choose` then takes
-the best token, or draws one after temperature, top-k, top-p and min-p.
-"""
+"""From scores to a token: the best one, or a draw after temperature, top-k, top-p and min-p."""
 
 import math
-import threading
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,59 +10,10 @@ from torch import Tensor
 
 from request import Request
 from row import Row
+from sample.device import in_groups, upload
+from sample.scores import HUGE
 
 COLDEST = 1e-5  # a lower temperature is greedy in all but name, and dividing by it could overflow
-HUGE = 1e30  # as good as infinite, but within float32
-
-
-def extend(rows: list[Row], logits: Tensor) -> None:
-    """Move each row on by one token, given its logits (R, V). task/step.py does the same for the engine."""
-    scores, scored = logits.float(), any(row.logprobs is not None for row in rows)
-    logprobs = scores.log_softmax(-1) if scored else scores[:, :0]  # the model's own, before any option
-    for row, row_scores in zip(rows, scores, strict=True):
-        if not row.unscored:  # if it is, its next token is written already, and only lacks a log-probability
-            adjust(row, row_scores)
-    # A GPU works while Python runs ahead, until Python asks it for a value. So ask once, for everything.
-    lines = torch.cat([choose(rows, scores)[:, None].float(), logprobs], dim=1).cpu().numpy()
-    for row, token, line in zip(rows, lines[:, 0], lines[:, 1:], strict=True):
-        place = row.next_logits_at + 1
-        if row.error is None and not row.unscored:
-            with row.failing_alone():
-                row.append(int(token))
-        if row.unscored and row.next_logits_at + 1 == place:  # not if token healing gave the token to the prompt
-            top = np.argsort(-line)[: row.request.logprobs].tolist() if row.request.logprobs else []
-            row.record(float(line[row.tokens[place]]), [(i, float(line[i])) for i in top])
-
-
-def adjust(row: Row, scores: Tensor) -> None:
-    """Apply one row's bias, penalties, processor and mask to its scores (V,), in place."""
-    request = row.request
-    if request.logit_bias:
-        scores[upload([*request.logit_bias], scores)] += upload([*request.logit_bias.values()], scores)
-    if (penalty := min(request.repetition_penalty, HUGE)) != 1:
-        seen = upload([*set(row.tokens)], scores)
-        scores[seen] = torch.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
-    if (request.presence_penalty or request.frequency_penalty) and (counts := Counter(row.tokens[row.n_prompt :])):
-        penalties = [request.presence_penalty + request.frequency_penalty * count for count in counts.values()]
-        scores[upload([*counts], scores)] -= upload(penalties, scores)
-    if request.logits_processor:
-        try:
-            processed = request.logits_processor(row, scores)
-            if not isinstance(processed, Tensor) or processed.shape != scores.shape:
-                raise ValueError(f"logits_processor must return a tensor of the shape that it gets, ({len(scores)},)")
-            scores.copy_(processed)
-        except BaseException as error:  # it is raised to this row's caller, and to no other in the batch
-            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
-                raise
-            row.error, row.raised = repr(error), error
-    vocabulary = len(row.tokenizer.token_bytes)
-    if vocabulary < scores.shape[0]:  # an output head is often padded to a round size
-        scores[vocabulary:].fill_(-math.inf)
-    with row.failing_alone():
-        if (allowed := row.allowed()) is not None:
-            # -inf for the tokens that are not allowed. This is masked_fill_, which a CPU does six times as slowly.
-            ceiling = upload(allowed[: len(scores)].astype(np.float32), scores).sub_(0.5).mul_(math.inf)
-            scores[:vocabulary].clamp_(max=ceiling)
 
 
 def choose(rows: list[Row], scores: Tensor) -> Tensor:
@@ -150,16 +94,3 @@ def in_squares(weights: Tensor) -> Tensor:
     """(R, V) -> (R, side, side). Threads split one long sum in ways that change its rounding, but not short ones."""
     side = math.isqrt(weights.shape[1] - 1) + 1
     return F.pad(weights, (0, side * side - weights.shape[1])).view(-1, side, side)
-
-
-def in_groups(lines: list[int], logits: Tensor) -> list[list[int]]:
-    """Few rows at a time, so that their copies stay in a CPU's cache, and small in a GPU's memory."""
-    size = max(1, (2**19 if logits.is_cpu else 2**26) // logits.shape[1])
-    return [lines[start : start + size] for start in range(0, len(lines), size)]
-
-
-def upload(values: Any, beside: Tensor) -> Tensor:
-    """Numbers from Python as a tensor on the other's device. A plain copy to a GPU would wait for all its work."""
-    array = np.asarray(values)
-    tensor = torch.from_numpy(array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array)
-    return (tensor.pin_memory() if beside.is_cuda else tensor).to(beside.device, non_blocking=not beside.is_mps)

@@ -10,16 +10,15 @@ from typing import Any
 
 from constrain import Guide
 from request import Result
-from task.full_row import FullRow, settled
-from task.guides import guide_for
-from task.healing import MAY_SPACE
+from row.sequence import Row
+from row.stops import settled
 from tokenizer import Tokenizer
 
 SHARE = 0.75  # of a row's tokens, for its reasoning, unless max_reasoning_tokens says otherwise
 
 
 @dataclass(eq=False)
-class ReasoningRow(FullRow):
+class ReasoningRow(Row):
     thinking: bool = True
     thought: bytes = b""  # with control tokens spelled out, as the marker may hold some
     budget: float = math.inf  # tokens of reasoning; no end to it where not even the marker would fit
@@ -30,13 +29,11 @@ class ReasoningRow(FullRow):
     def marker(self) -> str:
         return self.request.reasoning_end or ""
 
-    def begin(self) -> None:
-        """Set aside the tokens for the marker and for a valid answer."""
-        request, answer = self.request, 1
-        if request.constraint:
-            follows_word = request.token_healing and self.marker[-1].strip(">").strip()  # as "Answer:" does
-            self.answer_guide, self.answer_space = guide_for(request, self.tokenizer, MAY_SPACE if follows_word else "")
-            answer = len(self.answer_guide.closing(self.answer_guide.start))
+    def begin(self, answer_guide: Guide | None, answer_space: bool) -> None:
+        """Reserve the tokens for the marker and for a valid answer."""
+        request = self.request
+        self.answer_guide, self.answer_space = answer_guide, answer_space
+        answer = len(answer_guide.closing(answer_guide.start)) if answer_guide else 1
         needed = self.strip_space + len(marker_ids(self.tokenizer, self.marker)) + answer
         if needed <= self.room:
             wanted = int(SHARE * self.room) if request.max_reasoning_tokens is None else request.max_reasoning_tokens
@@ -52,7 +49,7 @@ class ReasoningRow(FullRow):
         if not self.thinking or token < 0:
             return super().append(token)
         piece = self.tokenizer.token_bytes[token]
-        spelled = piece[len(self.owed) or (self.strip_space and self.n_new == 0) :]
+        spelled = piece[len(self.unhealed) or (self.strip_space and self.n_new == 0) :]
         thought, marker = self.thought + (spelled or self.tokenizer.control_names.get(token, "").encode()), self.marker
         at = thought.find(marker.encode(), max(0, len(self.thought) - len(marker.encode())))
         if at >= 0:
@@ -85,8 +82,8 @@ class ReasoningRow(FullRow):
         """The tokens that end the reasoning now, and how many bytes of the marker the model has written itself."""
         tokenizer, marker = self.tokenizer, self.marker
         whole = marker_ids(tokenizer, marker)
-        if seam := " " if self.strip_space and self.n_new == 0 else self.owed.decode(errors="ignore"):
-            return tokenizer.encode_continuation(seam) + whole, 0
+        if space := " " if self.strip_space and self.n_new == 0 else self.unhealed.decode(errors="ignore"):
+            return tokenizer.encode_continuation(space) + whole, 0
         for size in range(len(marker) - 1, 0, -1) if len(whole) > 1 else ():
             begun = marker[:size].encode()
             if self.thought.endswith(begun) and len(rest := marker_ids(tokenizer, marker[size:])) <= len(whole):
@@ -103,7 +100,7 @@ class ReasoningRow(FullRow):
 
     def answer(self, thought: bytes, written: bytes, state: Any) -> None:
         """Become an ordinary row, whose text so far is `written`."""
-        self.thinking, self.thought, self.written, self.owed = False, thought, written, b""
+        self.thinking, self.thought, self.written, self.unhealed = False, thought, written, b""
         self.guide, self.state, self.strip_space = self.answer_guide, state, self.answer_space
         if self.guide:
             self.write_forced(self.guide)

@@ -1,4 +1,4 @@
-"""sample.extend as the engine needs it: of all log-probabilities, only the few that rows report leave the device.
+"""One step for a batch of rows. Of all log-probabilities, only the few that rows report leave the device.
 
 `propose` works out a table there, with a line for each row, and `accept` reads it once it has arrived:
 
@@ -13,7 +13,15 @@ import torch
 from torch import Tensor
 
 from row import Row
-from sample import adjust, choose, in_groups, upload
+from sample.device import in_groups, upload
+from sample.draws import choose
+from sample.scores import adjust
+
+
+def extend(rows: list[Row], logits: Tensor) -> None:
+    """Move each row on by one token, given its logits (R, V)."""
+    # A GPU works while Python runs ahead, until Python asks it for a value. So ask once, for everything.
+    accept_all(rows, propose(rows, logits).tolist())
 
 
 def propose(rows: list[Row], logits: Tensor) -> Tensor:
@@ -53,6 +61,13 @@ def logprob_table(rows: Sequence[Row], logits: Tensor, tokens: Tensor) -> Tensor
             pairs = torch.stack([top.indices.float(), top.values], dim=2).flatten(1)  # float32 holds ids up to 2 ** 24
             table[lines, : tokens.shape[1] + 2 * k] = torch.cat([logprobs.gather(1, tokens[lines]), pairs], dim=1)
     return table
+
+
+def accept_all(rows: list[Row], table: list[list[float]]) -> None:
+    for row, line in zip(rows, table, strict=True):
+        if row.error is None:
+            with row.failing_alone():
+                accept(row, line)
 
 
 def accept(row: Row, line: list[float]) -> None:

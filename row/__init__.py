@@ -1,0 +1,11 @@
+"""One sequence while it is being written.
+
+sequence.py   Row: its tokens, its place in a constraint, and when it ends. Start here
+stops.py      stop strings
+reasoning.py  a row that reasons before it answers
+tokens.py     one copy of a prompt for all its rows
+"""
+
+from row.sequence import NO_TOKEN, Row, tokens_that_write
+
+__all__ = ["NO_TOKEN", "Row", "tokens_that_write"]
