@@ -14,14 +14,14 @@ from dataclasses import replace
 from typing import Any
 
 from constrain import from_regex
-from jobs.finished import check_finished
 from jobs.flags import parse_flags
+from jobs.inputs.prompts import open_prompts
 from jobs.job import Backend, Job, Start, Stream, answers, settings_of
-from jobs.journal import open_journal
+from jobs.journal.journal import open_journal
+from jobs.journal.ranks import own_rank
 from jobs.messages import advice, exit_status, printable, say
-from jobs.output import table_writer, warn_of_name
-from jobs.prompts import open_prompts
-from jobs.ranks import own_rank
+from jobs.outputs.finished import check_finished
+from jobs.outputs.output import table_writer, warn_of_name
 from jobs.results import has_failed, json_line
 from jobs.terminal import show_prompt, show_remarks, write
 from report import Stats

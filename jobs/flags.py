@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from jobs.formats import FORMATS
-from jobs.output import OUTPUT_FORMATS
+from jobs.inputs.formats import FORMATS
+from jobs.outputs.output import OUTPUT_FORMATS
 from jobs.row_flags import JSON_FLAGS, add_row_flags, as_number, as_utf8, flag_of, load_template, row_options
 from request import whole
 

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from checkpoint import checkpoint_identity
+from jobs.inputs.openai_batch import answer_batch
+from jobs.inputs.prompts import Prompts
+from jobs.journal.ranks import Rank
 from jobs.messages import say
-from jobs.openai_batch import answer_batch
-from jobs.output import format_of
-from jobs.prompts import Prompts
-from jobs.ranks import Rank
+from jobs.outputs.output import format_of
 from jobs.results import Json, result_fields
 from jobs.row_flags import ROW_FLAGS
 from jobs.terminal import show_results

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from jobs.files import read_whole
-from jobs.tables import with_newlines
+from jobs.inputs.files import read_whole
+from jobs.inputs.tables import with_newlines
 from request import ALIASES, OPTIONS, Rule, whole
 
 ROW_FLAGS = [name for name in OPTIONS if name != "logits_processor"]

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import pytest
 
-from jobs import files, formats
-from jobs.prompts import open_prompts
+from jobs.inputs import files, formats
+from jobs.inputs.prompts import open_prompts
 from request import Request, fill
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rows (give no prompt|may be misread)")

@@ -68,7 +68,7 @@ def expected(tiny):
 def test_wheel_holds_only_the_product(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
-    patterns = ["*.py", *(f"{folder}/*.{kind}" for folder in [*FOLDERS, "install"] for kind in ("py", "c", "h"))]
+    patterns = ["*.py", *(f"{folder}/**/*.{kind}" for folder in [*FOLDERS, "install"] for kind in ("py", "c", "h"))]
     sources = [path for pattern in patterns for path in ROOT.glob(pattern)]
     assert names == {"nanobatch/py.typed"} | {f"nanobatch/{path.relative_to(ROOT).as_posix()}" for path in sources}
 
@@ -152,7 +152,7 @@ def test_imports_point_down():
     assert {path.stem for path in ROOT.glob("*.py")} == {"__init__", *FILES}
     for name in FILES + FOLDERS:
         above = set().union(*takewhile(lambda layer, name=name: name not in layer, layers))
-        for path in [ROOT / f"{name}.py"] if name in FILES else (ROOT / name).glob("*.py"):
+        for path in [ROOT / f"{name}.py"] if name in FILES else (ROOT / name).rglob("*.py"):
             imported = re.findall(r"^(?:from|import) (\w+)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert not above.intersection(imported), path
 

@@ -21,7 +21,7 @@ import pytest
 from fake_backend import Fake, die_at, read_results
 
 from generate import main
-from jobs import journal, ranks
+from jobs.journal import journal, ranks
 
 ROWS = 40
 OUT, FOLDER = Path("out.jsonl"), Path("out.jsonl.journal")

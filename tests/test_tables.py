@@ -23,7 +23,8 @@ import pytest
 from fake_backend import Fake, answer, read_results
 from test_journal import fork, interrupt, run_ranks, status
 
-from jobs import formats, joining
+from jobs.inputs import formats
+from jobs.outputs import joining
 
 
 @pytest.fixture(autouse=True)

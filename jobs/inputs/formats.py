@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from jobs.csv_rows import looks_like_header, read_csv
-from jobs.files import (
+from jobs.inputs.csv_rows import looks_like_header, read_csv
+from jobs.inputs.files import (
     MAX_RECORD,
     PARQUET,
     ZIP,
@@ -22,7 +22,7 @@ from jobs.files import (
     read_text,
     require,
 )
-from jobs.json_rows import read_json_array, read_json_lines
+from jobs.inputs.json_rows import read_json_array, read_json_lines
 
 TEXT_FORMATS = ("txt", "jsonl", "json", "csv", "tsv")
 FORMATS = (*TEXT_FORMATS, "xlsx", "parquet")
@@ -67,14 +67,14 @@ def workbook_source(name: str, file: IO[bytes], sheet: str | None) -> Source:
     if sum(part.file_size for part in parts) > MAX_WORKBOOK:
         raise ValueError(f"it unpacks to more than the limit of {MAX_WORKBOOK >> 30} GiB; save it as CSV or Parquet")
     require("openpyxl", "reading an .xlsx workbook")
-    from jobs.excel_rows import Sheet
+    from jobs.inputs.excel_rows import Sheet
 
     return Source(name, Sheet(file, sheet).read, is_table=True)
 
 
 def parquet_source(name: str, file: IO[bytes]) -> Source:
     require("pyarrow", "reading Parquet")
-    from jobs.parquet_rows import read_parquet
+    from jobs.inputs.parquet_rows import read_parquet
 
     return Source(name, lambda: read_parquet(file), is_table=True, parquet=file)
 

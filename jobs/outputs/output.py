@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from jobs.csv_output import write_csv
-from jobs.files import require
-from jobs.joining import Table, input_columns
-from jobs.prompts import Prompts
+from jobs.inputs.files import require
+from jobs.inputs.prompts import Prompts
+from jobs.outputs.csv_output import write_csv
+from jobs.outputs.joining import Table, input_columns
 
 OUTPUT_FORMATS = ("jsonl", "csv", "parquet")
 MISLEADING = (".csv", ".tsv", ".json", ".xlsx", ".parquet", ".gz")  # as the name of a file of JSON Lines
@@ -33,6 +33,6 @@ def table_writer(kind: str, prompts: Prompts) -> Callable[[Path, Path], None] | 
     write = write_csv
     if kind == "parquet":
         require("pyarrow", "writing Parquet")
-        from jobs.parquet_output import write_parquet as write
+        from jobs.outputs.parquet_output import write_parquet as write
     inputs = input_columns(prompts)
     return lambda merged, path: write(Table(prompts, inputs, merged), path)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from jobs import files
-from jobs.files import BAD_BYTE, HAS_NUL, Record, not_utf8, read_text
+from jobs.inputs import files
+from jobs.inputs.files import BAD_BYTE, HAS_NUL, Record, not_utf8, read_text
 
 MAX_NESTING = 200  # far enough below Python's recursion limit that what we read can be written again
 SPACE = re.compile(r"\s*")

@@ -11,7 +11,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jobs.files import Record
+from jobs.inputs.files import Record
 from jobs.results import Json, row_hash
 from request import PROMPT_KEYS, Request, Result, make_request
 from request.openai_bodies import Call, Refusal, read_body

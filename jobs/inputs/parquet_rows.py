@@ -8,7 +8,7 @@ from typing import IO, Any
 import pyarrow
 import pyarrow.parquet
 
-from jobs.files import Record
+from jobs.inputs.files import Record
 
 BATCH = 256  # rows
 

@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from jobs.joining import Table
-from jobs.parquet_rows import BATCH, read_batches
+from jobs.inputs.parquet_rows import BATCH, read_batches
+from jobs.inputs.tables import cell_text
+from jobs.outputs.joining import Table
 from jobs.results import rows_digest
-from jobs.tables import cell_text
 
 DIGEST = b"nanobatch.prompts"  # in the file's metadata, for --resume to know which prompts it answers
 GROUP_BYTES = 2**25  # of a row group

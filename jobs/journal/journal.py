@@ -19,7 +19,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
-from jobs.ranks import Rank, leave, lock, meet
+from jobs.journal.ranks import Rank, leave, lock, meet
 from jobs.results import Json, has_failed, json_line, rows_digest
 from request import OPTIONS
 

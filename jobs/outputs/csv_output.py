@@ -7,8 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from jobs.joining import Table
-from jobs.tables import cell_text
+from jobs.inputs.tables import cell_text
+from jobs.outputs.joining import Table
 
 FORMULA = re.compile(r"[\t\r\0]|\s*[-+=@－＋＝＠]")  # some spreadsheets trim a cell first, or take full-width signs
 NUMBER = re.compile(r" *[-+]([0-9]+([.,][0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?%? *")  # begins like one, and is none

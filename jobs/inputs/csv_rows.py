@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO
 
-from jobs.files import MAX_RECORD, Record, read_lines
-from jobs.tables import named_rows
+from jobs.inputs.files import MAX_RECORD, Record, read_lines
+from jobs.inputs.tables import named_rows
 from request import plain_name
 
 ONE_COLUMN = "\x1f"  # a separator that text does not hold, so that each line is one cell, commas and all

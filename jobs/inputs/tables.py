@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from jobs.files import Record
+from jobs.inputs.files import Record
 from request import OPTION_KEYS, OPTIONS, PROMPT_KEYS, plain_name
 from request.spellings import RENAMED, TRANSLATED
 

@@ -12,8 +12,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from jobs.files import Record
-from jobs.prompts import Prompts
+from jobs.inputs.files import Record
+from jobs.inputs.prompts import Prompts
 from jobs.results import Json
 from request import plain_name
 

@@ -11,8 +11,8 @@ import openpyxl
 from openpyxl.styles.numbers import is_datetime
 from openpyxl.utils.escape import unescape
 
-from jobs.files import Record
-from jobs.tables import cell_text, named_rows
+from jobs.inputs.files import Record
+from jobs.inputs.tables import cell_text, named_rows
 
 
 class Sheet:

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 from itertools import islice, zip_longest
 from typing import Any
 
-from jobs.files import Record, faults_of
-from jobs.formats import Source, open_source
-from jobs.openai_batch import BatchSurvey, is_batch_line
+from jobs.inputs.files import Record, faults_of
+from jobs.inputs.formats import Source, open_source
+from jobs.inputs.openai_batch import BatchSurvey, is_batch_line
+from jobs.inputs.sharegpt import as_messages
+from jobs.inputs.tables import typed_row
 from jobs.results import row_hash
-from jobs.sharegpt import as_messages
-from jobs.tables import typed_row
 from request import LATER_KEYS, OPTION_KEYS, PROMPT_KEYS, Request, fill, make_request, near_miss
 
 MAX_KEYS = 1000  # different keys that are looked at for misspelt options

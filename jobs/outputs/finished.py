@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from jobs.csv_output import as_cell, open_csv
-from jobs.files import PARQUET, Record, require
-from jobs.joining import input_cells, input_columns
-from jobs.openai_batch import line_name
-from jobs.prompts import Prompts
+from jobs.inputs.files import PARQUET, Record, require
+from jobs.inputs.openai_batch import line_name
+from jobs.inputs.prompts import Prompts
+from jobs.outputs.csv_output import as_cell, open_csv
+from jobs.outputs.joining import input_cells, input_columns
 from jobs.results import has_failed, row_hash, rows_digest
 from request import Request
 
@@ -66,7 +66,7 @@ def in_csv(output: Path, prompts: Prompts, due: Due) -> Iterator[bool]:
 
 
 def in_parquet(output: Path, prompts: Prompts, due: Due) -> Iterator[bool]:
-    from jobs.parquet_output import finish_reasons
+    from jobs.outputs.parquet_output import finish_reasons
 
     reasons = finish_reasons(output, len(input_columns(prompts)) + 1, rows_digest(prompts.hashes))
     return (is_error(reason) for reason, _ in zip(reasons, due, strict=True))

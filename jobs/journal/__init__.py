@@ -1,0 +1,5 @@
+"""Results saved as they finish.
+
+journal.py  the journal, and its merge into the output
+ranks.py    how several processes share it
+"""
