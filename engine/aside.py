@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from constrain import Guide
 from row import Row
+from schema import Guide
 
 T = TypeVar("T")
 

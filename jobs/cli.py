@@ -13,7 +13,6 @@ from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from constrain import from_regex
 from jobs.flags import parse_flags
 from jobs.inputs.prompts import open_prompts
 from jobs.job import Backend, Job, Start, Stream, answers, settings_of
@@ -26,7 +25,7 @@ from jobs.results import has_failed, json_line
 from jobs.terminal import show_prompt, show_remarks, write
 from report import Stats
 from request import LATER_KEYS, job_defaults
-from schema import from_gbnf, from_schema
+from schema import from_gbnf, from_regex, from_schema
 from task import check_job
 
 COMPILERS: dict[str, Callable[[Any], object]] = {"regex": from_regex, "json_schema": from_schema, "grammar": from_gbnf}

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from constrain import Guide
 from request import Result
 from row.sequence import Row
 from row.stops import settled
+from schema import Guide
 from tokenizer import Tokenizer
 
 SHARE = 0.75  # of a row's tokens, for its reasoning, unless max_reasoning_tokens says otherwise

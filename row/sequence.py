@@ -15,9 +15,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from constrain import Guide
 from request import Request, Result
 from row.stops import settled
+from schema import Guide
 from tokenizer import Tokenizer
 
 NO_TOKEN = "no token is possible: the logits are NaN, or all that are allowed are -inf"

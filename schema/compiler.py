@@ -18,8 +18,23 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import constrain as c
 from schema import containers, distinct, logic, lookaround, multiples, negation, numbers, strings
+from schema.automaton import Automaton, Grammar
+from schema.nodes import (
+    EMPTY,
+    EVERY,
+    NOTHING,
+    Choice,
+    Node,
+    Repeat,
+    Sequence,
+    Spell,
+    Symbol,
+    children,
+    literal,
+    shortest_lengths,
+)
+from schema.product import Product, side_by_side
 from schema.python_types import is_python_type, json_schema_of
 
 MAX_VALUES = 100_000  # JSON values in the schema document
@@ -30,10 +45,10 @@ MAX_QUOTA = 100  # distinct items or unnamed keys that a value may need
 MAX_TALLIES = 4  # `contains` on one array
 
 Bounds = tuple[numbers.Bound, ...]
-QUOTE, COLON = c.literal('"'), c.literal(": ")
+QUOTE, COLON = literal('"'), literal(": ")
 
 
-def from_schema(schema: Any) -> c.Grammar:
+def from_schema(schema: Any) -> Grammar:
     """The grammar of a JSON Schema, given as a dict, a bool or a Python type."""
     if is_python_type(schema):
         schema = json_schema_of(schema)
@@ -71,12 +86,12 @@ def plain_json(schema: Any) -> Any:
     return json.loads(json.dumps(schema))
 
 
-def dumps(value: Any) -> c.Node:
-    return c.literal(json.dumps(value, ensure_ascii=False))
+def dumps(value: Any) -> Node:
+    return literal(json.dumps(value, ensure_ascii=False))
 
 
-def distinct_list(items: c.Node) -> c.Node:
-    return c.Sequence([distinct.OPEN_LIST, items, distinct.CLOSE_LIST])
+def distinct_list(items: Node) -> Node:
+    return Sequence([distinct.OPEN_LIST, items, distinct.CLOSE_LIST])
 
 
 @contextmanager
@@ -95,17 +110,17 @@ class Compiler:
 
     def __init__(self, root: logic.Place) -> None:
         self.root = root
-        self.values: dict[tuple[logic.Shape, bool], c.Choice] = {}
+        self.values: dict[tuple[logic.Shape, bool], Choice] = {}
         self.unfilled: deque[tuple[logic.Shape, bool, int]] = deque()
-        self.unchecked: list[tuple[c.Choice, list[Any], c.Node]] = []  # constants, and the node they must match
-        self.quotas: list[tuple[c.Choice, c.Node]] = []  # each stays only if the node has a text without repeats
-        self.tuples: list[tuple[logic.Shape, c.Node, int]] = []  # an item that needs this many different values
-        self.kind = c.Automaton  # until something must be distinct
-        self.leaves: dict[Hashable, c.Node] = {}  # strings and numbers, by what they were made from
+        self.unchecked: list[tuple[Choice, list[Any], Node]] = []  # constants, and the node they must match
+        self.quotas: list[tuple[Choice, Node]] = []  # each stays only if the node has a text without repeats
+        self.tuples: list[tuple[logic.Shape, Node, int]] = []  # an item that needs this many different values
+        self.kind = Automaton  # until something must be distinct
+        self.leaves: dict[Hashable, Node] = {}  # strings and numbers, by what they were made from
         self.place, self.depth = root, 0  # of the value that is being filled in
         self.is_compared = False  # whether that is in a list of distinct items
 
-    def grammar(self) -> c.Grammar:
+    def grammar(self) -> Grammar:
         node = self.value((self.root,))
         while self.unfilled:
             places, self.is_compared, self.depth = self.unfilled.popleft()
@@ -116,9 +131,9 @@ class Compiler:
         for choice, constants, rest in reversed(self.unchecked):  # inner values first
             automaton = self.automaton(rest, self.kind)
             texts = [json.dumps(value, ensure_ascii=False) for value in constants]
-            choice.options = [c.literal(text) for text in texts if self.accepts(automaton, text.encode())]
+            choice.options = [literal(text) for text in texts if self.accepts(automaton, text.encode())]
         self.check_quotas()
-        grammar = c.Grammar(node, self.kind)
+        grammar = Grammar(node, self.kind)
         if not grammar.automaton.start:
             raise ValueError(self.why_empty(node, grammar.automaton.lengths))
         return grammar
@@ -126,24 +141,24 @@ class Compiler:
     def check_quotas(self) -> None:
         """A list that needs more distinct items than there are would be a dead end from its first byte."""
         for quota, node in reversed(self.quotas):
-            self.spend(1000 + len(c.shortest_lengths(node, c.EVERY)))
+            self.spend(1000 + len(shortest_lengths(node, EVERY)))
             if not distinct.can_be_filled(node):
                 quota.options = []
         for shape, item, n in self.tuples:
             self.spend(1000)
-            items = c.Sequence([item, c.Repeat(c.Sequence([distinct.NEXT, item]), n - 1, n - 1)])
+            items = Sequence([item, Repeat(Sequence([distinct.NEXT, item]), n - 1, n - 1)])
             if self.automaton(item).start and not distinct.can_be_filled(distinct_list(items)):
                 with blaming(shape, "uniqueItems", "prefixItems"):
                     raise ValueError("each place must allow more values than there are places before it")
 
-    def why_empty(self, node: c.Node, lengths: dict[c.Node, float]) -> str:
+    def why_empty(self, node: Node, lengths: dict[Node, float]) -> str:
         """Follow the nodes that have no text down to the innermost value."""
-        places_of: dict[c.Node, logic.Shape] = {choice: places for (places, _), choice in self.values.items()}
+        places_of: dict[Node, logic.Shape] = {choice: places for (places, _), choice in self.values.items()}
         nodes, seen, places = [node], {node}, places_of[node]
         for node in nodes:
             places = places_of.get(node, places)
-            if not (isinstance(node, c.Repeat) and node.least > node.most):
-                empty = [child for child in c.children(node) if lengths[child] == math.inf and child not in seen]
+            if not (isinstance(node, Repeat) and node.least > node.most):
+                empty = [child for child in children(node) if lengths[child] == math.inf and child not in seen]
                 seen.update(empty)
                 nodes += empty
         stated = [place for place in places if not place.is_derived and not logic.is_false(place)]
@@ -153,12 +168,12 @@ class Compiler:
     def spend(self, steps: int) -> None:
         self.root.document.spend(steps, self.place)
 
-    def automaton(self, node: c.Node, kind: type[c.Automaton] = c.Automaton) -> c.Automaton:
+    def automaton(self, node: Node, kind: type[Automaton] = Automaton) -> Automaton:
         automaton = kind(node)
         self.spend(len(automaton.lengths))
         return automaton
 
-    def accepts(self, automaton: c.Automaton, symbols: bytes | list[int]) -> bool:
+    def accepts(self, automaton: Automaton, symbols: bytes | list[int]) -> bool:
         state = automaton.start
         for symbol in symbols:
             work = automaton.work
@@ -167,18 +182,18 @@ class Compiler:
         self.spend(1 + len(symbols) // 4)
         return automaton.moves(state).is_complete
 
-    def value(self, places: logic.Shape, is_compared: bool = False) -> c.Node:
+    def value(self, places: logic.Shape, is_compared: bool = False) -> Node:
         """The node for a value that satisfies all the places."""
         places = tuple(dict.fromkeys(place for place in places if place.keywords))
         if len(places) == 1 and list(places[0].keywords) == ["$ref"]:  # all references to a schema share its node
             places = (places[0].follow(places[0].keywords["$ref"]),)
         key = (places, is_compared or self.is_compared)
         if key not in self.values:
-            self.values[key] = c.Choice([])
+            self.values[key] = Choice([])
             self.unfilled.append((*key, self.depth + 1))
         return self.values[key]
 
-    def shape(self, shape: logic.Shape) -> c.Node:
+    def shape(self, shape: logic.Shape) -> Node:
         self.spend(10 + len(shape))
         types = logic.types_of(shape)
         if (constants := logic.constants_of(shape)) is not None:
@@ -190,33 +205,33 @@ class Compiler:
         words = [value for value in (None, True, False) if logic.type_of(value) in types]
         options = [dumps(value) for value in words if logic.identity(value) not in barred]
         kinds = [kind for kind in ("integer", "string", "array", "object") if kind in types]
-        return c.Choice(options + [self.of_type(shape, kind) for kind in kinds])
+        return Choice(options + [self.of_type(shape, kind) for kind in kinds])
 
-    def of_type(self, shape: logic.Shape, kind: str) -> c.Node:
+    def of_type(self, shape: logic.Shape, kind: str) -> Node:
         if kind == "string":
-            return c.Sequence([QUOTE, self.string(shape, strings.json_character), QUOTE])
+            return Sequence([QUOTE, self.string(shape, strings.json_character), QUOTE])
         if kind == "array":
             return self.array(shape)
         return self.object(shape) if kind == "object" else self.number(shape)
 
-    def constants(self, shape: logic.Shape, values: list[Any]) -> c.Node:
+    def constants(self, shape: logic.Shape, values: list[Any]) -> Node:
         """The members of an `enum` that also satisfy the keywords beside it."""
         if "number" not in logic.types_of(shape):  # draft 4 does not take 1.0 for an integer
             values = [int(value) if isinstance(value, float) else value for value in values]
         if logic.values_of(shape, "fractional"):
             values = [value for value in values if logic.type_of(value) == "number"]
-        options: list[c.Node] = []
+        options: list[Node] = []
         for kind in dict.fromkeys(map(logic.type_of, values)):
             members = [value for value in values if logic.type_of(value) == kind]
             with blaming(shape, "enum", "const"):
-                choice = c.Choice([dumps(value) for value in members])
+                choice = Choice([dumps(value) for value in members])
             options.append(choice)
             if any(logic.values_of(shape, keyword) for keyword in (*logic.KEYWORDS_OF_TYPE[kind], "not pattern")):
                 choice.options = []
                 self.unchecked.append((choice, members, self.of_type(shape, kind)))
-        return c.Choice(options)
+        return Choice(options)
 
-    def number(self, shape: logic.Shape) -> c.Node:
+    def number(self, shape: logic.Shape) -> Node:
         def bounds(sign: int, inclusive: str, exclusive: str) -> Bounds:
             found = [numbers.Bound(sign * value) for value in logic.values_of(shape, inclusive)]
             return (*found, *(numbers.Bound(sign * value, True) for value in logic.values_of(shape, exclusive)))
@@ -225,34 +240,34 @@ class Compiler:
         self.spend(100 * len(lower + upper))
         is_whole = "number" not in logic.types_of(shape)
         integers = numbers.integers(lower, upper)
-        floats = c.NOTHING if is_whole else numbers.floats(lower, upper)
+        floats = NOTHING if is_whole else numbers.floats(lower, upper)
         if divisors := logic.values_of(shape, "multipleOf"):
             with blaming(shape, "multipleOf"):
-                integers, floats = self.multiples(set(divisors), lower, upper, is_whole), c.NOTHING
+                integers, floats = self.multiples(set(divisors), lower, upper, is_whole), NOTHING
         is_fractional = bool(logic.values_of(shape, "fractional"))
         barred = [value for value in logic.barred_of(shape) if logic.type_of(value) in ("integer", "number")]
-        if floats is not c.NOTHING and (self.is_compared or is_fractional or barred):
+        if floats is not NOTHING and (self.is_compared or is_fractional or barred):
             floats = self.exact(floats)  # which number a text is now matters
-        node: c.Node = integers if floats is c.NOTHING else c.Choice([integers, floats])
+        node: Node = integers if floats is NOTHING else Choice([integers, floats])
         if not (is_fractional or barred):
             return node
         unwanted = [*map(numbers.spellings, barred), *[strings.search(r"^-?\d+(\.0*)?$")] * is_fractional]
-        return self.side_by_side([node], [c.Choice(unwanted)]).node(frozenset(), c.Symbol)
+        return self.side_by_side([node], [Choice(unwanted)]).node(frozenset(), Symbol)
 
-    def exact(self, floats: c.Node) -> c.Node:
+    def exact(self, floats: Node) -> Node:
         """Only the texts that are too short to round to one float if they are different numbers."""
         if floats not in self.leaves:
             product = self.side_by_side([floats, strings.search(r"^[-\d.]*$")], [])
-            self.leaves[floats] = product.node(frozenset(), c.Symbol, numbers.EXACT_DIGITS + 1)
+            self.leaves[floats] = product.node(frozenset(), Symbol, numbers.EXACT_DIGITS + 1)
         return self.leaves[floats]
 
-    def multiples(self, divisors: set[float], lower: Bounds, upper: Bounds, is_whole: bool) -> c.Node:
+    def multiples(self, divisors: set[float], lower: Bounds, upper: Bounds, is_whole: bool) -> Node:
         if all(logic.type_of(divisor) == "integer" and divisor > 0 for divisor in divisors):
             if (common := math.lcm(*map(int, divisors))) > MAX_DIVISOR:
                 raise ValueError(f"it is past the limit of {MAX_DIVISOR:,}")
             self.spend(10 * common)
             both = [numbers.integers(lower, upper), numbers.multiples(common)]
-            return self.side_by_side(both, []).node(frozenset(), c.Symbol)
+            return self.side_by_side(both, []).node(frozenset(), Symbol)
         divisor = divisors.pop()
         if divisors or not multiples.is_supported(divisor):
             raise ValueError(f"it must be whole and positive, or a single 1/n with n up to {multiples.MAX_PARTS:,}")
@@ -267,18 +282,18 @@ class Compiler:
                 )
         return self.leaves[key]
 
-    def search(self, pattern: str, spell: strings.Spell = c.Symbol, exact: bool = False) -> c.Node:
+    def search(self, pattern: str, spell: Spell = Symbol, exact: bool = False) -> Node:
         if (key := (pattern, spell, exact)) not in self.leaves:
             node = self.leaves[key] = strings.search(*key)
             self.spend(node.work if isinstance(node, lookaround.Built) else 0)
         return self.leaves[key]
 
-    def side_by_side(self, required: list[c.Node], watched: list[c.Node]) -> strings.Product:
-        product = strings.side_by_side(required, watched)
+    def side_by_side(self, required: list[Node], watched: list[Node]) -> Product:
+        product = side_by_side(required, watched)
         self.spend(product.work)
         return product
 
-    def string(self, shape: logic.Shape, spell: strings.Spell) -> c.Node:
+    def string(self, shape: logic.Shape, spell: Spell) -> Node:
         """What stands between the quotes."""
         least, most = logic.counts_of(shape, "Length")
         formats = [strings.FORMATS[name] for name in logic.values_of(shape, "format") if name in strings.FORMATS]
@@ -293,16 +308,16 @@ class Compiler:
                 unwanted = [self.search(pattern, exact=True) for pattern in negated]
                 unwanted += [strings.any_of(barred)] if barred else []
                 if not patterns and not unwanted:
-                    self.leaves[key] = c.Repeat(spell(c.EVERY), least, most)
+                    self.leaves[key] = Repeat(spell(EVERY), least, most)
                 elif len(patterns) == 1 and not unwanted and (least, most) == (0, math.inf):
                     self.leaves[key] = self.search(patterns[0], spell)  # alone, it needs no states ahead
                 else:
                     wanted = [self.search(pattern) for pattern in patterns]
-                    product = self.side_by_side([c.Repeat(c.Symbol(c.EVERY), least), *wanted], unwanted)
+                    product = self.side_by_side([Repeat(Symbol(EVERY), least), *wanted], unwanted)
                     self.leaves[key] = product.node(frozenset(), spell, most)
         return self.leaves[key]
 
-    def array(self, shape: logic.Shape) -> c.Node:
+    def array(self, shape: logic.Shape) -> Node:
         shape += tuple(logic.for_unevaluated(shape, "Items"))
         least, most = logic.counts_of(shape, "Items")
         n_listed = max(map(len, logic.values_of(shape, "prefixItems")), default=0)
@@ -315,7 +330,7 @@ class Compiler:
             if is_distinct and tallies and (n_listed or tallies != [(1, math.inf)]):
                 raise ValueError("only one plain 'contains' is supported, without 'prefixItems'")
 
-        def item(index: int, counted: tuple[bool, ...] = ()) -> c.Node:
+        def item(index: int, counted: tuple[bool, ...] = ()) -> Node:
             places = logic.places_for_item(shape, index)
             for keywords, counts in zip(counting, counted, strict=False):
                 if counts or "maxContains" in keywords:
@@ -325,7 +340,7 @@ class Compiler:
         comma = distinct.NEXT if is_distinct else containers.COMMA
         items = containers.Items(item, max(n_listed, 1), least, most, tallies, comma).node(self.spend)
         if not is_distinct:
-            return c.Sequence([c.literal("["), items, c.literal("]")])
+            return Sequence([literal("["), items, literal("]")])
         self.kind = distinct.Remembering
         if n_listed:  # no choice of earlier items may leave a later place without a value
             needed = [*range(1, n_listed + 1), max(least, n_listed + 1)]
@@ -333,7 +348,7 @@ class Compiler:
         node = distinct_list(items)
         return self.quota(shape, node, node, max(least, n_listed)) if least > 1 or tallies else node
 
-    def quota(self, shape: logic.Shape, node: c.Node, probe: c.Node, n: int) -> c.Node:
+    def quota(self, shape: logic.Shape, node: Node, probe: Node, n: int) -> Node:
         if n > MAX_QUOTA:
             with blaming(shape, "uniqueItems", "minItems", "minProperties"):
                 raise ValueError(f"it is past the limit of {MAX_QUOTA} distinct things that a value may need")
@@ -341,72 +356,72 @@ class Compiler:
         self.quotas.append((distinct.Quota([node]), probe))
         return self.quotas[-1][0]
 
-    def object(self, shape: logic.Shape) -> c.Node:
+    def object(self, shape: logic.Shape) -> Node:
         shape += tuple(logic.for_unevaluated(shape, "Properties"))
         least, most = logic.counts_of(shape, "Properties")
         names = logic.names_of(shape)
         patterns = list(dict.fromkeys(p for found in logic.values_of(shape, "patternProperties") for p in found))
         key = self.key(shape)
         named = dict(zip(names, self.named_members(shape, names, patterns, key), strict=True))
-        free = self.free_member(shape, patterns, key) if logic.has_free_keys(shape) else c.NOTHING
-        if free is c.NOTHING and most >= len(names):
+        free = self.free_member(shape, patterns, key) if logic.has_free_keys(shape) else NOTHING
+        if free is NOTHING and most >= len(names):
             most = math.inf  # nothing to count
-        elif free is not c.NOTHING:
+        elif free is not NOTHING:
             self.kind = distinct.Remembering
 
         needs_free = bool(logic.values_of(shape, "unnamed key"))
 
         @cache
-        def ending(n: int) -> c.Node:
-            more = c.Sequence([free, c.Repeat(c.Sequence([distinct.NEXT, free]), max(least - n - 1, 0), most - n - 1)])
-            if least - n > 1 and free is not c.NOTHING:
-                probe = c.Sequence([distinct.OPEN_OBJECT, more, c.literal("}")])
-                return c.Sequence([containers.COMMA if n else c.EMPTY, self.quota(shape, more, probe, least - n)])
-            return c.Repeat(c.Sequence([containers.COMMA, more]) if n else more, int(least > n or needs_free), 1)
+        def ending(n: int) -> Node:
+            more = Sequence([free, Repeat(Sequence([distinct.NEXT, free]), max(least - n - 1, 0), most - n - 1)])
+            if least - n > 1 and free is not NOTHING:
+                probe = Sequence([distinct.OPEN_OBJECT, more, literal("}")])
+                return Sequence([containers.COMMA if n else EMPTY, self.quota(shape, more, probe, least - n)])
+            return Repeat(Sequence([containers.COMMA, more]) if n else more, int(least > n or needs_free), 1)
 
         required = set(logic.required_of(shape))
         members = containers.Members(named, required, least, most, ending).node(logic.orders_of(shape), self.spend)
-        return c.Sequence([c.literal("{") if free is c.NOTHING else distinct.OPEN_OBJECT, members, c.literal("}")])
+        return Sequence([literal("{") if free is NOTHING else distinct.OPEN_OBJECT, members, literal("}")])
 
-    def key(self, shape: logic.Shape) -> c.Node:
+    def key(self, shape: logic.Shape) -> Node:
         """The keys that `propertyNames` allows, as characters."""
-        options: list[c.Node] = []
+        options: list[Node] = []
         for names in negation.shapes_of(tuple(logic.values_of(shape, "propertyNames"))):
             if "string" in logic.types_of(names):
-                node = self.string(names, c.Symbol)
+                node = self.string(names, Symbol)
                 if (constants := logic.constants_of(names)) is not None:
                     texts = [value for value in constants.values() if isinstance(value, str)]
                     automaton = self.automaton(node)
                     node = strings.any_of([text for text in texts if self.accepts(automaton, list(map(ord, text)))])
                 options.append(node)
-        return c.Choice(options)
+        return Choice(options)
 
-    def named_members(self, shape: logic.Shape, names: list[str], patterns: list[str], key: c.Node) -> list[c.Node]:
+    def named_members(self, shape: logic.Shape, names: list[str], patterns: list[str], key: Node) -> list[Node]:
         with blaming(shape, "patternProperties"):
             matchers = {pattern: self.automaton(self.search(pattern, exact=True)) for pattern in patterns}
         allowed = self.automaton(key) if logic.values_of(shape, "propertyNames") else None
-        members: list[c.Node] = []
+        members: list[Node] = []
         for name in names:
             characters = list(map(ord, name))
             matching = {pattern for pattern, matcher in matchers.items() if self.accepts(matcher, characters)}
             with blaming(shape, "properties", "required"):
-                member = c.Sequence([dumps(name), COLON, self.value(logic.places_for_key(shape, name, matching))])
-            members.append(member if not allowed or self.accepts(allowed, characters) else c.NOTHING)
+                member = Sequence([dumps(name), COLON, self.value(logic.places_for_key(shape, name, matching))])
+            members.append(member if not allowed or self.accepts(allowed, characters) else NOTHING)
         return members
 
-    def free_member(self, shape: logic.Shape, patterns: list[str], key: c.Node) -> c.Node:
+    def free_member(self, shape: logic.Shape, patterns: list[str], key: Node) -> Node:
         """A key without a name, and its value. The value's schemas depend on which patterns the key matches."""
         taken = logic.names_of(shape) + [name for found in logic.values_of(shape, "properties") for name in found]
         with blaming(shape, "patternProperties", "additionalProperties", "propertyNames"):
             # Regex dialects differ on \d and $. Watch both readings, and write only keys on which they agree.
             readings = [self.search(pattern, exact=exact) for pattern in patterns for exact in (False, True)]
             product = self.side_by_side([key], [*readings, strings.any_of(taken)])
-        options: list[c.Node] = []
+        options: list[Node] = []
         for matched in dict.fromkeys(product.matched):
             if matched is not None and all(i ^ 1 in matched for i in matched):  # `taken` has no partner, so is out
                 places = logic.places_for_key(shape, None, {patterns[i // 2] for i in matched})
                 if not any(map(logic.is_false, places)):
                     self.spend(sum(map(len, product.edges)))
                     text = product.node(matched, strings.json_character)
-                    options.append(c.Sequence([QUOTE, text, QUOTE, distinct.COLON, self.value(places)]))
-        return c.Choice(options) if options else c.NOTHING
+                    options.append(Sequence([QUOTE, text, QUOTE, distinct.COLON, self.value(places)]))
+        return Choice(options) if options else NOTHING

@@ -25,55 +25,59 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-import constrain as c
 from schema import numbers
+from schema.automaton import DEAD, Automaton, Grammar, Moves, State, Thread, enter
+from schema.cache import Cache
+from schema.guide import Guide
+from schema.nodes import EMPTY, EVERY, Choice, Node, Repeat, Sequence, Symbol, literal
+from schema.vocabulary import Vocabulary, byte_values
 
 MAX_SEARCH = 20_000  # steps to learn whether an item can still differ from its rivals
 
-OPEN_LIST, OPEN_OBJECT = c.literal("["), c.literal("{")  # from here on, remember
-NEXT, CLOSE_LIST, COLON = c.literal(", "), c.literal("]"), c.literal(": ")  # only after something new
+OPEN_LIST, OPEN_OBJECT = literal("["), literal("{")  # from here on, remember
+NEXT, CLOSE_LIST, COLON = literal(", "), literal("]"), literal(": ")  # only after something new
 OPENERS, FENCES = {OPEN_LIST, OPEN_OBJECT}, {NEXT, CLOSE_LIST, COLON}
 COMMA = 1 << ord(",")
 Mask = NDArray[np.bool_]
 
 
-class Quota(c.Choice):
+class Quota(Choice):
     """A list or an object that needs several distinct things, so that even its shortest text may repeat one."""
 
 
 # ---- Rivals ----
 
 
-class AllFinite(dict[c.Node, float]):
-    def __missing__(self, node: c.Node) -> float:
+class AllFinite(dict[Node, float]):
+    def __missing__(self, node: Node) -> float:
         return 0
 
 
-RIVALS = c.Automaton(c.EMPTY)  # follows the nodes of `rival`, which are made as items are written
+RIVALS = Automaton(EMPTY)  # follows the nodes of `rival`, which are made as items are written
 RIVALS.lengths, RIVALS.max_stack = AllFinite(), math.inf
-ENDINGS = c.Symbol(sum(1 << byte for byte in b",]:"))
+ENDINGS = Symbol(sum(1 << byte for byte in b",]:"))
 
 
 @lru_cache(maxsize=4096)
-def rival(text: bytes) -> c.Thread:
+def rival(text: bytes) -> Thread:
     """From one comma to the next, any text that JSON holds equal to this one."""
-    return (c.enter(c.Sequence([c.literal(" "), spellings(json.loads(text)), ENDINGS])),)
+    return (enter(Sequence([literal(" "), spellings(json.loads(text)), ENDINGS])),)
 
 
-def spellings(value: Any) -> c.Node:
+def spellings(value: Any) -> Node:
     if isinstance(value, dict) and value:  # the keys in any order; that none comes twice is seen to anyway
-        member = c.Choice([c.Sequence([spellings(key), COLON, spellings(item)]) for key, item in value.items()])
-        others = c.Repeat(c.Sequence([NEXT, member]), len(value) - 1, len(value) - 1)
-        return c.Sequence([OPEN_OBJECT, member, others, c.literal("}")])
+        member = Choice([Sequence([spellings(key), COLON, spellings(item)]) for key, item in value.items()])
+        others = Repeat(Sequence([NEXT, member]), len(value) - 1, len(value) - 1)
+        return Sequence([OPEN_OBJECT, member, others, literal("}")])
     if isinstance(value, list):
         items = [part for item in value for part in (NEXT, spellings(item))]
-        return c.Sequence([OPEN_LIST, *items[1:], CLOSE_LIST])
+        return Sequence([OPEN_LIST, *items[1:], CLOSE_LIST])
     if isinstance(value, int | float) and not isinstance(value, bool):
         return numbers.spellings(value)
-    return c.literal(json.dumps(value, ensure_ascii=False))
+    return literal(json.dumps(value, ensure_ascii=False))
 
 
-def next_bytes(moves: c.Moves) -> int:
+def next_bytes(moves: Moves) -> int:
     return sum(members for members, _ in moves.edges)
 
 
@@ -84,15 +88,15 @@ class Level(NamedTuple):
     """An open bracket."""
 
     opener: int = 0  # "[" or "{"; 0 where repeats are allowed
-    seen: c.State = c.DEAD  # a thread for each earlier item or key
+    seen: State = DEAD  # a thread for each earlier item or key
     text: bytes | None = None  # the present one so far; None in a key's value
-    rivals: c.State = c.DEAD  # the threads of `seen` after that text
+    rivals: State = DEAD  # the threads of `seen` after that text
 
 
 class Inside(NamedTuple):
     """A state with memory."""
 
-    threads: c.State
+    threads: State
     levels: tuple[Level, ...] = ()
     quoting: int = 0  # 1 in a string, and 2 there after a backslash
 
@@ -104,25 +108,25 @@ class Inside(NamedTuple):
         return risky
 
 
-def with_memory(state: c.State | Inside) -> Inside:
+def with_memory(state: State | Inside) -> Inside:
     return state if isinstance(state, Inside) else Inside(state)
 
 
 class Referee:
     """Holds one guide's masks and closings to the rule. It is handed the guide's own, which know nothing of it."""
 
-    def __init__(self, automaton: Remembering, vocabulary: c.Vocabulary) -> None:
+    def __init__(self, automaton: Remembering, vocabulary: Vocabulary) -> None:
         self.automaton, self.vocabulary = automaton, vocabulary
         self.has_quota = any(isinstance(node, Quota) for node in automaton.lengths)
-        self.struck: c.Cache[Inside, list[int]] = c.Cache(capacity=500_000)  # this and the next: tokens and frames
-        self.closings: c.Cache[Inside, list[int] | None] = c.Cache(capacity=500_000)
-        self.comma_groups: c.Cache[c.State, list[list[int]]] = c.Cache(capacity=500_000)
+        self.struck: Cache[Inside, list[int]] = Cache(capacity=500_000)  # this and the next: tokens and frames
+        self.closings: Cache[Inside, list[int] | None] = Cache(capacity=500_000)
+        self.comma_groups: Cache[State, list[list[int]]] = Cache(capacity=500_000)
 
-    def forget(self, state: c.State | Inside) -> c.State:
+    def forget(self, state: State | Inside) -> State:
         """Enough for forced text: where the grammar has one way on, that is the way which avoids a repeat."""
         return with_memory(state).threads
 
-    def mask(self, state: c.State | Inside, plain_mask: Callable[[c.State], Mask]) -> Mask:
+    def mask(self, state: State | Inside, plain_mask: Callable[[State], Mask]) -> Mask:
         state = with_memory(state)
         mask = plain_mask(state.threads)
         if (struck := self.struck.get(state)) is None:
@@ -140,7 +144,7 @@ class Referee:
         struck: list[int] = []
         todo = [(b"", start)]
         for prefix, state in todo:
-            for byte in c.byte_values(state.risky() & next_bytes(self.automaton.moves(state))).tolist():
+            for byte in byte_values(state.risky() & next_bytes(self.automaton.moves(state))).tolist():
                 text = prefix + bytes([byte])
                 if text in self.vocabulary.ids or self.vocabulary.extends(text):
                     if self.automaton.can_finish(after := self.automaton.step(state, byte)):
@@ -153,13 +157,13 @@ class Referee:
         """Whether a new item is left does not depend on how this one ends, so one token answers for its group."""
         pieces = self.vocabulary.pieces
         if (groups := self.comma_groups.get(state.threads)) is None:
-            alike: dict[c.State | int, list[int]] = defaultdict(list)
+            alike: dict[State | int, list[int]] = defaultdict(list)
             commas = with_commas(self.vocabulary)
             for token in commas[mask[commas]].tolist():
                 if b", " in pieces[token]:  # it may reach into the next item, so it answers for itself
                     alike[token].append(token)
                 else:
-                    after = c.Automaton.read(self.automaton, state.threads, pieces[token])
+                    after = Automaton.read(self.automaton, state.threads, pieces[token])
                     if any(thread and thread[-1][0] is NEXT for thread in after):
                         alike[after].append(token)
             groups = list(alike.values())
@@ -167,7 +171,7 @@ class Referee:
         groups = [[token for token in group if token not in struck] for group in groups] if struck else groups
         return [t for group in groups if group and not self.automaton.read(state, pieces[group[0]]) for t in group]
 
-    def close(self, state: c.State | Inside, plain_close: Callable[[c.State], list[int] | None]) -> list[int] | None:
+    def close(self, state: State | Inside, plain_close: Callable[[State], list[int] | None]) -> list[int] | None:
         state = with_memory(state)
         tokens = plain_close(state.threads)
         if tokens is None or not (self.has_quota or state.risky()):
@@ -201,7 +205,7 @@ class Referee:
             risky, others = state.risky(), []
             for members, _ in automaton.moves(state).edges:
                 fresh = self.vocabulary.filler(members & ~risky) if members & ~risky else b""
-                for byte in [*fresh, *c.byte_values(members & risky).tolist()]:
+                for byte in [*fresh, *byte_values(members & risky).tolist()]:
                     if automaton.can_finish(after := automaton.step(state, byte)):
                         others.append((len(shortest(after)), risky >> byte & 1, byte, after))
             if not others:
@@ -211,26 +215,26 @@ class Referee:
         return bytes(text)
 
 
-class Remembering(c.Automaton):
+class Remembering(Automaton):
     """Its `read` keeps to the rule. Its `moves` do not: they are the grammar's alone, and lead to plain states."""
 
     referee = Referee
 
-    def __init__(self, root: c.Node, alphabet: int = c.EVERY) -> None:
+    def __init__(self, root: Node, alphabet: int = EVERY) -> None:
         super().__init__(root, alphabet)
-        self._marks: c.Cache[c.State, set[c.Node]] = c.Cache(capacity=500_000)  # frames
+        self._marks: Cache[State, set[Node]] = Cache(capacity=500_000)  # frames
 
-    def moves(self, state: c.State | Inside) -> c.Moves:
+    def moves(self, state: State | Inside) -> Moves:
         return super().moves(state.threads if isinstance(state, Inside) else state)
 
-    def read(self, state: c.State | Inside, symbols: Iterable[int]) -> Any:
+    def read(self, state: State | Inside, symbols: Iterable[int]) -> Any:
         after = with_memory(state)
         for byte in symbols:
             if not (after := self.step(after, byte)).threads:
-                return c.DEAD
-        return after.threads if not after.levels else after if self.can_finish(after) else c.DEAD
+                return DEAD
+        return after.threads if not after.levels else after if self.can_finish(after) else DEAD
 
-    def marks(self, threads: c.State) -> set[c.Node]:
+    def marks(self, threads: State) -> set[Node]:
         """The marked punctuation that may come next."""
         if (marks := self._marks.get(threads)) is None:
             marks = {thread[-1][0] for thread in self.unfold_all(threads) if thread} & (OPENERS | FENCES)
@@ -274,13 +278,13 @@ class Remembering(c.Automaton):
             allowed, risky = next_bytes(self.moves(state)), state.risky()
             if state.threads and (not risky or allowed & ~(risky | COMMA)):  # a comma brings new rivals
                 return True
-            todo += [self.step(state, byte) for byte in c.byte_values(allowed).tolist()]
+            todo += [self.step(state, byte) for byte in byte_values(allowed).tolist()]
         raise ValueError(f"finding an item that is not a repeat is past the limit of {MAX_SEARCH:,} steps")
 
 
-def can_be_filled(node: c.Node) -> bool:
+def can_be_filled(node: Node) -> bool:
     """Whether the node has a text without repeats."""
-    guide = c.Guide(c.Grammar(Quota([node]), Remembering), [bytes([byte]) for byte in range(256)], [])
+    guide = Guide(Grammar(Quota([node]), Remembering), [bytes([byte]) for byte in range(256)], [])
     try:
         guide.closing(guide.start)
     except ValueError:
@@ -294,18 +298,18 @@ def size(state: Inside) -> int:
 
 
 @lru_cache(maxsize=4)
-def with_commas(vocabulary: c.Vocabulary) -> NDArray[np.intp]:
+def with_commas(vocabulary: Vocabulary) -> NDArray[np.intp]:
     """The tokens that may have a comma after a JSON value."""
     after_value = re.compile(rb'(^|["\]}\del]),( |\Z)')
     return np.flatnonzero([b"," in piece and bool(after_value.search(piece)) for piece in vocabulary.pieces])
 
 
 @lru_cache(maxsize=4)
-def in_order(vocabulary: c.Vocabulary) -> list[int]:
+def in_order(vocabulary: Vocabulary) -> list[int]:
     return sorted(range(len(vocabulary.pieces)), key=vocabulary.pieces.__getitem__)
 
 
-def starting_with(text: bytes, vocabulary: c.Vocabulary) -> list[int]:
+def starting_with(text: bytes, vocabulary: Vocabulary) -> list[int]:
     def start(token: int) -> bytes:
         return vocabulary.pieces[token][: len(text)]
 

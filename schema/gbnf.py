@@ -13,8 +13,10 @@ import math
 import re
 from typing import NamedTuple
 
-import constrain as c
 from schema import rules
+from schema.automaton import Grammar
+from schema.nodes import EMPTY, EVERY, Choice, Node, Repeat, Sequence, literal, span, utf8
+from schema.regex import MAX_CLASSES, MAX_GROUP_DEPTH
 
 MAX_TEXT = 1_000_000  # characters
 MAX_WORDS = 50_000  # names, strings, classes and operators
@@ -43,14 +45,14 @@ STRAY = {
 }
 
 
-def from_gbnf(text: str) -> c.Grammar:
+def from_gbnf(text: str) -> Grammar:
     """The grammar of the texts that the rule `root` describes."""
     if not isinstance(text, str):
         raise ValueError(f"grammar must be a string in GBNF, not {type(text).__name__}")
     try:
         named = Parser(text).grammar()
         rules.prepare(named)
-        grammar = c.Grammar(named["root"])
+        grammar = Grammar(named["root"])
     except ValueError as error:
         raise ValueError(f"grammar: {error}") from None
     except RecursionError:
@@ -74,9 +76,9 @@ class Parser:
             raise ValueError(f"it is longer than the limit of {MAX_TEXT:,} characters")
         self.text = text
         self.words = self.split()[::-1]  # the next one is last
-        self.rules: dict[str, c.Choice] = {}
+        self.rules: dict[str, Choice] = {}
         self.first_use: dict[str, int] = {}
-        self.terminals: dict[str, c.Node] = {}  # equal ones are one node, so that rules.py can see that they are
+        self.terminals: dict[str, Node] = {}  # equal ones are one node, so that rules.py can see that they are
         self.wide_classes: set[int] = set()
         self.n_members = 0
 
@@ -99,8 +101,8 @@ class Parser:
     def at_rule(self) -> bool:
         return self.words[-1].kind == "name" and self.words[-2].text == "::="
 
-    def grammar(self) -> dict[str, c.Choice]:
-        defined: dict[str, c.Choice] = {}
+    def grammar(self) -> dict[str, Choice]:
+        defined: dict[str, Choice] = {}
         while self.words[-1].kind != "end":
             if not self.at_rule():
                 word = self.words[-1]
@@ -116,24 +118,24 @@ class Parser:
             raise ValueError("there is no rule named 'root', where the text starts")
         return defined
 
-    def rule(self, name: Word) -> c.Choice:
+    def rule(self, name: Word) -> Choice:
         self.first_use.setdefault(name.text, name.at)
-        return self.rules.setdefault(name.text, c.Choice([]))
+        return self.rules.setdefault(name.text, Choice([]))
 
-    def alternatives(self, depth: int) -> list[c.Node]:
+    def alternatives(self, depth: int) -> list[Node]:
         options = [self.sequence(depth)]
         while self.words[-1].text == "|":
             self.words.pop()
             options.append(self.sequence(depth))
         return options
 
-    def sequence(self, depth: int) -> c.Node:
-        parts: list[c.Node] = []
+    def sequence(self, depth: int) -> Node:
+        parts: list[Node] = []
         while self.words[-1].text not in ("|", ")", "") and not self.at_rule():
             word = self.words.pop()
             if word.kind == "repeat" and parts:
                 counts = self.counts(word)  # a Choice leaves no frame behind, so `x ::= "a" x?` may go on for ever
-                parts[-1] = c.Choice([parts[-1], c.EMPTY]) if counts == (0, 1) else c.Repeat(parts[-1], *counts)
+                parts[-1] = Choice([parts[-1], EMPTY]) if counts == (0, 1) else Repeat(parts[-1], *counts)
             elif word.kind == "name":
                 parts.append(self.rule(word))
             elif word.text == "(":
@@ -144,15 +146,15 @@ class Parser:
                 parts.append(self.terminals[word.text])
             else:
                 raise self.error(word.at, f"expected a name, a string, a class or a group before {word.text!r:.40}")
-        return c.Sequence(parts)
+        return Sequence(parts)
 
-    def group(self, opening: Word, depth: int) -> c.Node:
-        if depth > c.MAX_GROUP_DEPTH:
-            raise self.error(opening.at, f"groups nest deeper than the limit of {c.MAX_GROUP_DEPTH}")
+    def group(self, opening: Word, depth: int) -> Node:
+        if depth > MAX_GROUP_DEPTH:
+            raise self.error(opening.at, f"groups nest deeper than the limit of {MAX_GROUP_DEPTH}")
         options = self.alternatives(depth)
         if self.words.pop().text != ")":
             raise self.error(opening.at, "this group is never closed")
-        return c.Choice(options)
+        return Choice(options)
 
     def counts(self, word: Word) -> tuple[int, float]:
         if word.text in REPEATS:
@@ -165,14 +167,14 @@ class Parser:
             raise self.error(word.at, f"the repeat {word.text} has its larger number first")
         return least, most
 
-    def terminal(self, word: Word) -> c.Node:
+    def terminal(self, word: Word) -> Node:
         if word.text == ".":
-            return c.utf8(c.EVERY)
+            return utf8(EVERY)
         is_negated = word.text.startswith("[^")
         written = list(CHARACTER.finditer(self.text, word.at + 1 + is_negated, word.at + len(word.text) - 1))
         codes = [self.code(character, in_class=word.kind == "set") for character in written]
         if word.kind == "string":
-            return c.literal("".join(map(chr, codes)))
+            return literal("".join(map(chr, codes)))
         self.n_members += len(codes)
         if self.n_members > MAX_MEMBERS:
             raise self.error(word.at, f"past the limit of {MAX_MEMBERS:,} characters written in classes")
@@ -181,13 +183,13 @@ class Parser:
             last = i + 2 if i + 2 < len(codes) and written[i + 1][0] == "-" else i
             if codes[i] > codes[last]:
                 raise self.error(written[i].start(), "this range has its larger character first")
-            characters |= c.span(codes[i], codes[last])
+            characters |= span(codes[i], codes[last])
             i = last + 1
         if characters >> 0x800:  # these take long to spell in UTF-8
             self.wide_classes.add(characters)
-        if len(self.wide_classes) > c.MAX_CLASSES:
-            raise self.error(word.at, f"past the limit of {c.MAX_CLASSES} different classes beyond U+07FF")
-        return c.utf8(~characters if is_negated else characters)
+        if len(self.wide_classes) > MAX_CLASSES:
+            raise self.error(word.at, f"past the limit of {MAX_CLASSES} different classes beyond U+07FF")
+        return utf8(~characters if is_negated else characters)
 
     def code(self, character: re.Match[str], in_class: bool) -> int:
         text = character[0]

@@ -16,8 +16,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-import constrain as c
-from schema import strings
+from schema.automaton import Automaton, State, Thread, enter, partition, without_redundant
+from schema.nodes import EVERY, NOTHING, Choice, Node, Repeat, Sequence, Spell, Symbol
+from schema.product import Product
+from schema.regex import MAX_GROUP_DEPTH, Regex, parse_regex
 
 MAX_WORK = 150_000  # steps to build the automaton
 MAX_LOOKS = 200
@@ -35,83 +37,83 @@ EXACT_MEANINGS = MEANINGS | {"AT_END": r"(?=\n?(?![\s\S]))"}
 MULTILINE_MEANINGS = MEANINGS | {"AT_BEGINNING": r"(?<![^\n])", "AT_END": r"(?![^\n])"}
 
 Promises = frozenset[tuple[bool, "Ways"]]  # whether it must match, and what
-Ways = frozenset[tuple[c.State, Promises]]
-MATCHED: c.State = frozenset()  # in a way: its own pattern is through, and only its promises are left
+Ways = frozenset[tuple[State, Promises]]
+MATCHED: State = frozenset()  # in a way: its own pattern is through, and only its promises are left
 ALWAYS: Ways = frozenset({(MATCHED, frozenset())})
 NEVER: Ways = frozenset()
 
 
-def translate(parsed: Any, spell: strings.Spell, exact: bool, open_start: bool, open_end: bool) -> c.Node:
-    """The texts that the pattern matches, with any text before or after it where that end is open."""
+def translate(parsed: Any, spell: Spell, exact: bool, is_search: bool) -> Node:
+    """The texts that the pattern matches, in a search with any text before or after it."""
     reader = Reader(exact)
-    items = list(parsed) if open_end else [*parsed, *c.parse_regex(r"\Z")]
+    items = list(parsed) if is_search else [*parsed, *parse_regex(r"\Z")]
     body = reader.regex(exact).sequence(items, parsed.state.flags, None, None, depth=0)
-    root = c.Sequence([c.Repeat(reader.symbol(c.EVERY)), body]) if open_start else body
+    root = Sequence([Repeat(reader.symbol(EVERY)), body]) if is_search else body
     builder = Builder(reader)
     return Built([builder.product(root).node(frozenset(), spell)], builder.work)
 
 
 @dataclass(eq=False)
-class Built(c.Sequence):
+class Built(Sequence):
     work: int  # which counts towards the limit of a schema with many patterns
 
 
 @dataclass
 class Look:
-    body: c.Node
+    body: Node
     is_ahead: bool
     must_match: bool
-    symbol: c.Symbol = field(default_factory=lambda: c.Symbol(0))  # stands for it in the pattern
+    symbol: Symbol = field(default_factory=lambda: Symbol(0))  # stands for it in the pattern
 
 
 class Reader:
     """Collects a pattern's sets of characters and its looks, the inner ones first."""
 
     def __init__(self, exact: bool) -> None:
-        self.symbols: dict[int, c.Symbol] = {}
+        self.symbols: dict[int, Symbol] = {}
         self.looks: dict[tuple[str, int, bool], Look] = {}
         self.regexes = {exact: LookingRegex(self.symbol, exact, reader=self) for exact in {exact, True}}
 
     def regex(self, exact: bool) -> LookingRegex:
         return self.regexes[exact]
 
-    def symbol(self, characters: int) -> c.Symbol:
-        return self.symbols.setdefault(characters, c.Symbol(characters))
+    def symbol(self, characters: int) -> Symbol:
+        return self.symbols.setdefault(characters, Symbol(characters))
 
 
 @dataclass(kw_only=True)
-class LookingRegex(c.Regex):
+class LookingRegex(Regex):
     reader: Reader
 
-    def sequence(self, items: list[Any], flags: int, before: Any, after: Any, depth: int) -> c.Node:
-        if depth > c.MAX_GROUP_DEPTH:
-            raise ValueError(f"its groups nest deeper than the limit of {c.MAX_GROUP_DEPTH}")
+    def sequence(self, items: list[Any], flags: int, before: Any, after: Any, depth: int) -> Node:
+        if depth > MAX_GROUP_DEPTH:
+            raise ValueError(f"its groups nest deeper than the limit of {MAX_GROUP_DEPTH}")
         parts = [self.item(item, flags, None, None, depth) for item in items]
-        return parts[0] if len(parts) == 1 else c.Sequence(parts)
+        return parts[0] if len(parts) == 1 else Sequence(parts)
 
-    def item(self, item: Any, flags: int, before: Any, after: Any, depth: int) -> c.Node:
+    def item(self, item: Any, flags: int, before: Any, after: Any, depth: int) -> Node:
         operator, argument = str(item[0]), item[1]
         if operator == "FAILURE":
-            return c.NOTHING
+            return NOTHING
         if operator == "AT":
             meanings = MULTILINE_MEANINGS if flags & re.MULTILINE else EXACT_MEANINGS if self.exact else MEANINGS
-            meaning = list(c.parse_regex(meanings[str(argument)]))
+            meaning = list(parse_regex(meanings[str(argument)]))
             return self.sequence(meaning, flags & ~re.IGNORECASE, None, None, depth)
         if operator in ("ASSERT", "ASSERT_NOT"):
             return self.look(argument[1], argument[0] > 0, operator == "ASSERT", flags, depth)
         node = super().item(item, flags, None, None, depth)
-        if operator in ("MAX_REPEAT", "MIN_REPEAT") and isinstance(node, c.Repeat):
+        if operator in ("MAX_REPEAT", "MIN_REPEAT") and isinstance(node, Repeat):
             node.least = argument[0]  # a body without width may still fail, so each turn counts
         return node
 
-    def look(self, parsed: Any, is_ahead: bool, must_match: bool, flags: int, depth: int) -> c.Node:
+    def look(self, parsed: Any, is_ahead: bool, must_match: bool, flags: int, depth: int) -> Node:
         if not is_ahead and len(set(parsed.getwidth())) > 1:
             raise ValueError("invalid syntax: a lookbehind needs a fixed width")
         regex = self.reader.regex(self.exact or not must_match)  # what is barred must be barred in full
         key = (repr((parsed, is_ahead, must_match)), flags, regex.exact)
         if key not in self.reader.looks:
             body = regex.sequence(list(parsed), flags, None, None, depth + 1)
-            body = body if is_ahead else c.Sequence([c.Repeat(self.reader.symbol(c.EVERY)), body])
+            body = body if is_ahead else Sequence([Repeat(self.reader.symbol(EVERY)), body])
             self.reader.looks[key] = Look(body, is_ahead, must_match)
         if len(self.reader.looks) > MAX_LOOKS:
             raise ValueError(f"it is past the limit of {MAX_LOOKS} different lookaheads and lookbehinds")
@@ -130,7 +132,7 @@ class Builder:
             len(reader.symbols) * sum(1 + characters.bit_length() // 10_000 for characters in reader.symbols) // 8
         )
         self.spend(0)
-        classes = c.partition({characters: [symbol] for characters, symbol in reader.symbols.items()})
+        classes = partition({characters: [symbol] for characters, symbol in reader.symbols.items()})
         self.classes = [characters for characters, _ in classes]
         for symbol in reader.symbols.values():
             symbol.members = 0
@@ -146,14 +148,14 @@ class Builder:
         if self.work > MAX_WORK:
             raise ValueError(f"its lookarounds need an automaton past the limit of {MAX_WORK:,} steps to build")
 
-    def product(self, root: c.Node) -> strings.Product:
-        self.automaton = c.Automaton(c.Choice([root, *(look.body for look in self.looks)]))
+    def product(self, root: Node) -> Product:
+        self.automaton = Automaton(Choice([root, *(look.body for look in self.looks)]))
         self.automaton.max_stack = math.inf
         behind: Behind = ()
         for look in self.looks:
             behind += (self.start(look.body, behind, is_ahead=False) if not look.is_ahead else NEVER,)
         states = [(self.start(root, behind, is_ahead=True), behind)]
-        numbers, product = {states[0]: 0}, strings.Product([], [], 0)
+        numbers, product = {states[0]: 0}, Product([], [], 0)
         behind_after: dict[tuple[Behind, int], Behind] = {}
         for ways, behind in states:
             characters_to: dict[int, int] = defaultdict(int)
@@ -170,10 +172,10 @@ class Builder:
             product.edges.append([(characters, target) for target, characters in characters_to.items()])
         return product
 
-    def start(self, node: c.Node, behind: Behind, is_ahead: bool) -> Ways:
+    def start(self, node: Node, behind: Behind, is_ahead: bool) -> Ways:
         if self.automaton.lengths[node] == math.inf:
             return NEVER
-        return self.settle([(frozenset({(c.enter(node),)}), frozenset())], behind, is_ahead)
+        return self.settle([(frozenset({(enter(node),)}), frozenset())], behind, is_ahead)
 
     def step_behind(self, behind: Behind, symbol: int) -> Behind:
         after: Behind = ()
@@ -193,15 +195,15 @@ class Builder:
                     moved.append((state, kept))
         return self.settle(moved, behind, is_ahead)
 
-    def settle(self, ways: list[tuple[c.State, Promises]], behind: Behind, is_ahead: bool) -> Ways:
+    def settle(self, ways: list[tuple[State, Promises]], behind: Behind, is_ahead: bool) -> Ways:
         if (key := (frozenset(ways), behind, is_ahead)) not in self.settled:
             self.settled[key] = self.pass_looks(ways, behind, is_ahead)
         return self.settled[key]
 
-    def pass_looks(self, ways: list[tuple[c.State, Promises]], behind: Behind, is_ahead: bool) -> Ways:
+    def pass_looks(self, ways: list[tuple[State, Promises]], behind: Behind, is_ahead: bool) -> Ways:
         """Pass each look that stands next, which takes no character but makes a promise."""
         seen, matched = set(ways), set()
-        threads_of: dict[Promises, list[c.Thread]] = defaultdict(list)
+        threads_of: dict[Promises, list[Thread]] = defaultdict(list)
         for state, promises in ways:
             work = self.automaton.work
             is_complete, edges = self.automaton.moves(state)
@@ -217,7 +219,7 @@ class Builder:
             threads_of[promises] += state
         if is_ahead and matched >= ALWAYS:
             return ALWAYS
-        return frozenset(matched | {(c.without_redundant(some), key) for key, some in threads_of.items() if some})
+        return frozenset(matched | {(without_redundant(some), key) for key, some in threads_of.items() if some})
 
     def asked_by(self, i: int, behind: Behind) -> Ways:
         """What a look at this place asks of the rest of the text."""

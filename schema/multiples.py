@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
 
-import constrain as c
 from schema import numbers
+from schema.nodes import EMPTY, NOTHING, Choice, Node, Repeat, Sequence, Symbol
 
 MAX_PARTS = 1_000  # into which the divisor may cut 1
 MAX_WHOLE = 10**10 - 1
@@ -46,18 +46,16 @@ def left_out(divisor: float) -> str | None:
 
 
 @lru_cache(maxsize=32)
-def multiples(
-    divisor: float, lower: tuple[numbers.Bound, ...], upper: tuple[numbers.Bound, ...], whole: bool
-) -> c.Node:
+def multiples(divisor: float, lower: tuple[numbers.Bound, ...], upper: tuple[numbers.Bound, ...], whole: bool) -> Node:
     """Bounds are as for `numbers.integers`."""
     low, negated_high = (max([-MAX_WHOLE, *(bound.least_float() for bound in bounds)]) for bounds in (lower, upper))
     negative = unsigned(divisor, max(negated_high, divisor), -low, whole)
-    return c.Choice([unsigned(divisor, max(low, 0), -negated_high, whole), c.Sequence([numbers.MINUS, negative])])
+    return Choice([unsigned(divisor, max(low, 0), -negated_high, whole), Sequence([numbers.MINUS, negative])])
 
 
-def unsigned(divisor: float, low: float, high: float, is_whole: bool) -> c.Node:
+def unsigned(divisor: float, low: float, high: float, is_whole: bool) -> Node:
     if not low <= min(high, MAX_WHOLE):
-        return c.NOTHING
+        return NOTHING
 
     def allowed(whole: int) -> frozenset[str]:
         texts = {digits: f"{whole}.{digits}" for digits in ([""] if is_whole else endings(divisor))}
@@ -78,19 +76,19 @@ def unsigned(divisor: float, low: float, high: float, is_whole: bool) -> c.Node:
     }
     starts = sorted({start for turn in turns if first <= turn <= last for start in (turn, turn + 1)})
     found = [s for start, end in itertools.pairwise(starts) for s in stretches(start, end - 1, allowed(start))]
-    wholes_of: dict[frozenset[str], list[c.Node]] = defaultdict(list)
+    wholes_of: dict[frozenset[str], list[Node]] = defaultdict(list)
     for digits, run in itertools.groupby(found, key=lambda stretch: stretch[2]):
         same = list(run)
         wholes_of[digits].append(numbers.unsigned(same[0][0], same[-1][1], 0))
-    options: list[c.Node] = []
+    options: list[Node] = []
     for digits, wholes in wholes_of.items():
-        fraction = c.NOTHING if is_whole else c.Sequence([numbers.POINT, trie(digits, len(repr(divisor)) - 2, True)])
-        options.append(c.Sequence([c.Choice(wholes), c.Repeat(fraction, int("" not in digits), 1)]))
-    return c.Choice(options)
+        fraction = NOTHING if is_whole else Sequence([numbers.POINT, trie(digits, len(repr(divisor)) - 2, True)])
+        options.append(Sequence([Choice(wholes), Repeat(fraction, int("" not in digits), 1)]))
+    return Choice(options)
 
 
 @lru_cache(maxsize=4096)
-def trie(texts: frozenset[str], n_places: int, is_first: bool = False) -> c.Node:
+def trie(texts: frozenset[str], n_places: int, is_first: bool = False) -> Node:
     """Any of these digits, filled up with zeros at will."""
     rests: dict[int, set[str]] = defaultdict(set)
     for text in texts if n_places else ():
@@ -98,5 +96,5 @@ def trie(texts: frozenset[str], n_places: int, is_first: bool = False) -> c.Node
     firsts: dict[frozenset[str], int] = defaultdict(int)
     for first, rest in rests.items():
         firsts[frozenset(rest)] |= 1 << first
-    options: list[c.Node] = [c.Sequence([c.Symbol(first), trie(rest, n_places - 1)]) for rest, first in firsts.items()]
-    return c.Choice([*options, c.EMPTY] if "" in texts and not is_first else options)
+    options: list[Node] = [Sequence([Symbol(first), trie(rest, n_places - 1)]) for rest, first in firsts.items()]
+    return Choice([*options, EMPTY] if "" in texts and not is_first else options)

@@ -13,63 +13,63 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 
-import constrain as c
+from schema.nodes import EVERY, Choice, Node, Repeat, Sequence, children, shortest_lengths
 
 MAX_WORK = 150_000  # nodes visited to remove left recursion, and again to find common starts
 MAX_SHARED = 4  # common starts in a row that are looked for inside other rules; there may be no end to them
 
-Parts = list[c.Node]
+Parts = list[Node]
 
 
-def prepare(named: dict[str, c.Choice]) -> None:
+def prepare(named: dict[str, Choice]) -> None:
     """Rewrite, in place, the rules that `root` uses."""
     Unrolling(named).run()
-    lengths = c.shortest_lengths(named["root"], c.EVERY)
+    lengths = shortest_lengths(named["root"], EVERY)
     factoring = Factoring(lengths)
     for node in lengths:
-        if isinstance(node, c.Choice):
+        if isinstance(node, Choice):
             node.options = factoring.factored(ways_of(node))
-        elif isinstance(node, c.Repeat) and lengths[node.body] == 0:
+        elif isinstance(node, Repeat) and lengths[node.body] == 0:
             node.least = 0  # a body that can be empty needs no counting up
 
 
-def parts_of(node: c.Node) -> Parts:
-    return node.parts if isinstance(node, c.Sequence) else [node]
+def parts_of(node: Node) -> Parts:
+    return node.parts if isinstance(node, Sequence) else [node]
 
 
-def joined(parts: Parts) -> c.Node:
-    return parts[0] if len(parts) == 1 else c.Sequence(parts)
+def joined(parts: Parts) -> Node:
+    return parts[0] if len(parts) == 1 else Sequence(parts)
 
 
-def without_recursion(nodes: Iterable[c.Node]) -> set[c.Node]:
+def without_recursion(nodes: Iterable[Node]) -> set[Node]:
     """The nodes from which no rule leads back to itself. A topological sort gets just these done."""
-    sorter = graphlib.TopologicalSorter({node: c.children(node) for node in nodes})
+    sorter = graphlib.TopologicalSorter({node: children(node) for node in nodes})
     with suppress(graphlib.CycleError):
         sorter.prepare()
-    found: set[c.Node] = set()
+    found: set[Node] = set()
     while ready := sorter.get_ready():
         found.update(ready)
         sorter.done(*ready)
     return found
 
 
-def ways_of(node: c.Node) -> list[Parts]:
-    if isinstance(node, c.Choice):
+def ways_of(node: Node) -> list[Parts]:
+    if isinstance(node, Choice):
         return [parts_of(option) for option in node.options]
-    return [node.parts] if isinstance(node, c.Sequence) else []
+    return [node.parts] if isinstance(node, Sequence) else []
 
 
 class Factoring:
     """Joins the options that start alike. It only saves stacks, so past its limits it just looks no further."""
 
-    def __init__(self, nodes: Iterable[c.Node]) -> None:
+    def __init__(self, nodes: Iterable[Node]) -> None:
         self.flat = without_recursion(nodes)  # these cannot double the stacks again and again
         self.work = 0
 
-    def factored(self, options: list[Parts], depth: int = 0) -> list[c.Node]:
+    def factored(self, options: list[Parts], depth: int = 0) -> list[Node]:
         while depth < MAX_SHARED and (hiding := self.hiding_a_common_start(options)):
             options = [way for parts in options for way in self.opened(parts, hiding)]
-        by_start: dict[c.Node | None, list[Parts]] = {}
+        by_start: dict[Node | None, list[Parts]] = {}
         for parts in options:
             by_start.setdefault(parts[0] if parts else None, []).append(parts)
         factored = []
@@ -81,10 +81,10 @@ class Factoring:
                 factored.append(joined(first))
             else:
                 rests = self.factored([parts[n:] for parts in (first, *others)], depth + 1)
-                factored.append(c.Sequence([*first[:n], c.Choice(rests)]))
+                factored.append(Sequence([*first[:n], Choice(rests)]))
         return factored
 
-    def hiding_a_common_start(self, options: list[Parts]) -> set[c.Node]:
+    def hiding_a_common_start(self, options: list[Parts]) -> set[Node]:
         """The first parts that start as another does further in: `pair` in `e ::= t | pair`, `pair ::= t "," t`."""
         firsts = dict.fromkeys(parts[0] for parts in options if parts)
         if len(firsts) < 2 or self.flat.issuperset(firsts):
@@ -95,7 +95,7 @@ class Factoring:
         hiding = {first for first in outermost if any(count[node] > 1 for node in starts[first])}
         return hiding if self.work <= MAX_WORK else set()
 
-    def starts_of(self, first: c.Node) -> set[c.Node]:
+    def starts_of(self, first: Node) -> set[Node]:
         """The node, the first part of each of its options, and so on."""
         todo, found = [first], {first}
         while todo and self.work <= MAX_WORK:
@@ -105,7 +105,7 @@ class Factoring:
             found.update(parts[0] for parts in ways if parts)
         return found
 
-    def opened(self, parts: Parts, hiding: set[c.Node]) -> list[Parts]:
+    def opened(self, parts: Parts, hiding: set[Node]) -> list[Parts]:
         if not parts or parts[0] not in hiding or self.work > MAX_WORK:
             return [parts]
         rest = [joined(parts[1:])] if parts[1:] else []  # one node, where the stacks of all the ways meet again
@@ -117,19 +117,19 @@ class Factoring:
 class Unrolling:
     """Turns left recursion into repeats."""
 
-    def __init__(self, named: dict[str, c.Choice]) -> None:
+    def __init__(self, named: dict[str, Choice]) -> None:
         self.root = named["root"]
-        self.names: dict[c.Node, str] = {rule: name for name, rule in named.items()}
+        self.names: dict[Node, str] = {rule: name for name, rule in named.items()}
         self.work = 0
 
     def run(self) -> None:
         for rule in list(self.names):  # first, and cheaply, each rule that starts with its own name
-            assert isinstance(rule, c.Choice)
+            assert isinstance(rule, Choice)
             if any(parts_of(option)[:1] == [rule] for option in rule.options):
                 self.unroll(rule, through=())
-        tried: set[c.Node] = set()
+        tried: set[Node] = set()
         while circle := self.circle():
-            rules = [node for node in circle if node in self.names and isinstance(node, c.Choice)]
+            rules = [node for node in circle if node in self.names and isinstance(node, Choice)]
             untried = [rule for rule in rules if rule not in tried]
             if not untried or self.work > MAX_WORK:
                 names = ", ".join(sorted({repr(self.names[rule]) for rule in rules})[:10])
@@ -138,13 +138,13 @@ class Unrolling:
             tried.add(untried[0])
             self.unroll(untried[0], through=set(circle))
 
-    def circle(self) -> list[c.Node]:
+    def circle(self) -> list[Node]:
         """Nodes that lead to each other without a byte in between, if there are any."""
-        lengths = c.shortest_lengths(self.root, c.EVERY)
+        lengths = shortest_lengths(self.root, EVERY)
         self.work += len(lengths)
-        starts = {node: c.children(node) for node in lengths}
+        starts = {node: children(node) for node in lengths}
         for node, parts in starts.items():
-            if isinstance(node, c.Sequence):
+            if isinstance(node, Sequence):
                 starts[node] = parts[: next((i + 1 for i, part in enumerate(parts) if lengths[part]), None)]
         try:
             graphlib.TopologicalSorter(starts).prepare()
@@ -152,19 +152,19 @@ class Unrolling:
             return list(error.args[1])
         return []
 
-    def unroll(self, rule: c.Choice, through: Container[c.Node]) -> None:
+    def unroll(self, rule: Choice, through: Container[Node]) -> None:
         """rule ::= rule tail | head   ->   rule ::= head tail*"""
         options = [parts for option in rule.options for parts in self.opened(parts_of(option), through, (rule,))]
-        head, tail = c.Choice([]), c.Choice([])
+        head, tail = Choice([]), Choice([])
         for parts in options:
             choice, rest = (tail, parts[1:]) if parts[:1] == [rule] else (head, parts)
             # Tails may follow anyway, so a rule that ends in itself needs only a head there: `e ::= e "+" e | n`
-            choice.options.append(c.Sequence([*rest[:-1], head] if rest[-1:] == [rule] else rest))
+            choice.options.append(Sequence([*rest[:-1], head] if rest[-1:] == [rule] else rest))
         if tail.options:
-            rule.options = [c.Sequence([head, c.Repeat(tail)])]
+            rule.options = [Sequence([head, Repeat(tail)])]
             self.names[head] = self.names[rule]
 
-    def opened(self, parts: Parts, through: Container[c.Node], trail: tuple[c.Node, ...]) -> Iterator[Parts]:
+    def opened(self, parts: Parts, through: Container[Node], trail: tuple[Node, ...]) -> Iterator[Parts]:
         """The same texts, with a first part that is on the circle replaced by what it stands for."""
         self.work += len(parts) + 1
         if not parts or parts[0] in trail or parts[0] not in through or self.work > MAX_WORK:
@@ -172,8 +172,8 @@ class Unrolling:
             return
         first, *rest = parts
         ways: list[Parts]
-        if isinstance(first, c.Repeat):
-            more = c.Repeat(first.body, max(first.least - 1, 0), first.most - 1)
+        if isinstance(first, Repeat):
+            more = Repeat(first.body, max(first.least - 1, 0), first.most - 1)
             ways = [[]] * (first.least == 0) + [[first.body, *[more] * (more.most > 0)]] * (first.most > 0)
         else:
             ways = ways_of(first)

@@ -1,38 +1,32 @@
-"""JSON strings: escapes, formats, and several conditions on one string at once.
+"""JSON strings: escapes, formats and patterns.
 
 Patterns and lengths speak of the decoded string, so they are combined as automata over characters, and only then is
-each character given its JSON spelling. To combine automata, run them side by side: a state of the whole is one state
-of each. That answers "matches both", "matches this but not that" and "which of these patterns does the key match".
+each character given its JSON spelling.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 
-import constrain as c
-
-MAX_WORK = 120_000  # steps to build the automaton for one string
-
-Spell = Callable[[int], c.Node]  # how to write one character of a set; `Symbol` leaves it a character
+from schema.nodes import EMPTY, EVERY, Choice, Node, Repeat, Sequence, Spell, Symbol, Text, literal, span, utf8
+from schema.patterns import translate
 
 SHORT_ESCAPES = dict(zip(b'"\\\b\f\n\r\t', b'"\\bfnrt', strict=True))
-ESCAPED = c.span(0, 0x1F) | 1 << ord('"') | 1 << ord("\\")
+ESCAPED = span(0, 0x1F) | 1 << ord('"') | 1 << ord("\\")
 
 
 @lru_cache(maxsize=512)
-def json_character(characters: int) -> c.Node:
+def json_character(characters: int) -> Node:
     """One of these characters as `json.dumps(..., ensure_ascii=False)` writes it, so each has a single spelling."""
     last_bytes: dict[str, int] = defaultdict(int)
     for code in [code for code in (*range(0x20), *b'"\\') if characters >> code & 1]:
         escape = chr(SHORT_ESCAPES[code]) if code in SHORT_ESCAPES else f"u{code:04x}"
         last_bytes[escape[:-1]] |= 1 << ord(escape[-1])
-    plain = c.utf8(characters & ~ESCAPED)
-    escapes: list[c.Node] = [c.Sequence([c.literal(start), c.Symbol(last)]) for start, last in last_bytes.items()]
-    return c.Choice([plain, c.Sequence([c.literal("\\"), c.Choice(escapes)])]) if escapes else plain
+    plain = utf8(characters & ~ESCAPED)
+    escapes: list[Node] = [Sequence([literal(start), Symbol(last)]) for start, last in last_bytes.items()]
+    return Choice([plain, Sequence([literal("\\"), Choice(escapes)])]) if escapes else plain
 
 
 # ---- Formats: RFC 3339 (dates, durations), RFC 3986 (URIs), RFC 1123 (hosts) and the common part of RFC 5321 ----
@@ -95,61 +89,10 @@ FORMATS = {  # the pattern, and a limit on the length
 
 
 @lru_cache(maxsize=128)
-def search(pattern: str, spell: Spell = c.Symbol, exact: bool = False) -> c.Node:
+def search(pattern: str, spell: Spell = Symbol, exact: bool = False) -> Node:
     """The strings in which the pattern matches somewhere. To bar those, be `exact`: then none is left out."""
-    anything = c.Repeat(spell(c.EVERY))
-    return c.Regex(spell, exact).translate(c.parse_regex(pattern), before=anything, after=anything)
+    return translate(pattern, spell, exact, around=Repeat(spell(EVERY)))
 
 
-def any_of(texts: list[str]) -> c.Node:
-    return c.Choice([c.Text(tuple(map(ord, text))) if text else c.EMPTY for text in texts])
-
-
-# ---- Several automata at once ----
-
-
-@dataclass
-class Product:
-    """Automata run side by side, as a list of states. The first is the start."""
-
-    matched: list[frozenset[int] | None]  # which watched automata accept; None unless all the required ones do
-    edges: list[list[tuple[int, int]]]  # a set of symbols, and the state that it leads to
-    work: int
-
-    def node(self, wanted: frozenset[int], spell: Spell, most: float = math.inf) -> c.Node:
-        """The texts of at most `most` symbols that exactly the `wanted` watched automata accept."""
-        junctions = [c.Junction(matched == wanted, most) for matched in self.matched]
-        for junction, edges in zip(junctions, self.edges, strict=True):
-            junction.edges = [(spell(symbols), junctions[target]) for symbols, target in edges]
-        return junctions[0]
-
-
-def side_by_side(required: list[c.Node], watched: list[c.Node]) -> Product:
-    automata = [c.Automaton(node) for node in required + watched]
-    states = [tuple(automaton.start for automaton in automata)]
-    numbers = {states[0]: 0}
-    product = Product([], [], 0)
-    for state in states:
-        moves = [automaton.moves(part) for automaton, part in zip(automata, state, strict=True)]
-        matched = frozenset(i for i, move in enumerate(moves[len(required) :]) if move.is_complete)
-        product.matched.append(matched if all(move.is_complete for move in moves[: len(required)]) else None)
-
-        steps: dict[int, list[tuple[int, c.State]]] = defaultdict(list)
-        for i, move in enumerate(moves):
-            for symbols, part in move.edges:
-                steps[symbols].append((i, part))
-        symbols_to: dict[int, int] = defaultdict(int)
-        for symbols, parts in c.partition(steps):
-            alive = dict(parts)
-            target = tuple(alive.get(i, c.DEAD) for i in range(len(automata)))
-            if all(target[: len(required)]):
-                if target not in numbers:
-                    numbers[target] = len(states)
-                    states.append(target)
-                symbols_to[numbers[target]] |= symbols
-            product.work += len(automata) + symbols.bit_length() // 10_000  # a set such as \w is a long int
-        product.edges.append([(symbols, target) for target, symbols in symbols_to.items()])
-        if product.work + sum(automaton.work for automaton in automata) > MAX_WORK:
-            raise ValueError(f"needs an automaton past the limit of {MAX_WORK:,} steps to build")
-    product.work += sum(automaton.work for automaton in automata)
-    return product
+def any_of(texts: list[str]) -> Node:
+    return Choice([Text(tuple(map(ord, text))) if text else EMPTY for text in texts])

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from constrain import Grammar, Guide, from_choices, from_regex
 from request import Request
-from schema import from_gbnf, from_schema, is_python_type
+from schema import Grammar, Guide, from_choices, from_gbnf, from_regex, from_schema, is_python_type
 from task.healing import MAY_SPACE
 from tokenizer import Tokenizer
 

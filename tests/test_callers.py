@@ -9,9 +9,9 @@ import pytest
 from scripted import random_prompts, watching, with_eos
 
 import task.guides
-from constrain import Guide
 from engine import Engine
 from generate import generate
+from schema import Guide
 
 PATIENCE = 30  # seconds; only a hang takes that long
 ODD_ERRORS = [

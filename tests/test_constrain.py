@@ -4,7 +4,6 @@ import itertools
 import json
 import random
 import re
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import constrain
-from constrain import Guide, from_choices, from_regex
-from schema import from_schema
+from schema import Grammar, Guide, Repeat, from_choices, from_regex, from_schema
+from schema.automaton import DEAD
+from schema.cache import Cache
 
 CASES = [json.loads(line) for line in (Path(__file__).parent / "grammars.jsonl").read_bytes().splitlines()]
 BYTES = [bytes([byte]) for byte in range(256)]
@@ -44,6 +43,14 @@ def after(guide, tokens, state=None):
 
 def allowed(guide, state, pieces=PIECES):
     return {pieces[token] for token in np.flatnonzero(guide.mask(state))}
+
+
+def naive_mask(automaton, state, pieces, eos_ids):
+    """For each token, whether the automaton can read all its bytes."""
+    mask = [piece != b"" and automaton.read(state, piece) != DEAD for piece in pieces]
+    for token in eos_ids:
+        mask[token] = automaton.moves(state).is_complete
+    return mask
 
 
 def random_text(guide, rng, steps, pieces=PIECES):
@@ -251,9 +258,9 @@ def test_full_caches_are_emptied_while_threads_share_a_guide(monkeypatch):
     pattern = "[ab]*a[ab]{20}"  # two million states
     roomy, tight = guide_for(pattern), guide_for(pattern)
     expected = [random_text(roomy, random.Random(seed), 60) for seed in range(12)]
-    monkeypatch.setattr(constrain, "MAX_TABLE_WORDS", 20_000)
+    monkeypatch.setattr("schema.guide.MAX_TABLE_WORDS", 20_000)
     caches = [value for owner in (tight, tight.automaton) for value in vars(owner).values()]
-    caches = [cache for cache in caches if isinstance(cache, constrain.Cache)]
+    caches = [cache for cache in caches if isinstance(cache, Cache)]
     for cache in caches:
         cache.capacity = 2000
     with ThreadPoolExecutor(4) as pool:
@@ -267,7 +274,7 @@ def test_an_ambiguous_repeat_keeps_few_threads():
 
 
 def test_a_state_past_the_limit_is_an_error_that_leaves_the_guide_usable(monkeypatch):
-    monkeypatch.setattr(constrain, "MAX_THREADS", 200)
+    monkeypatch.setattr("schema.automaton.MAX_THREADS", 200)
     guide = guide_for("b|[ab]*a[ab]{300}")
     with pytest.raises(ValueError, match="limit"):
         after(guide, [ID[b"a"]] * 300)
@@ -308,12 +315,6 @@ def test_a_guide_checks_its_arguments(arguments):
         Guide(arguments[0] or from_regex("a"), *arguments[1:])
 
 
-def test_the_file_works_alone(tmp_path):
-    shutil.copy(constrain.__file__, tmp_path)
-    code = "import constrain, sys; assert constrain.from_regex('a+').matches('aa') and 'torch' not in sys.modules"
-    assert subprocess.run([sys.executable, "-E", "-c", code], cwd=tmp_path).returncode == 0
-
-
 @pytest.mark.parametrize("case", [case for case in CASES if "accept" in case], ids=lambda case: case["id"])
 def test_the_fast_mask_is_the_naive_one(case):
     readers = {"regex": from_regex, "choices": from_choices, "json_schema": from_schema}
@@ -322,6 +323,17 @@ def test_the_fast_mask_is_the_naive_one(case):
     for _ in range(3):
         state = guide.start
         for _ in range(12):
-            naive = constrain.naive_mask(grammar.automaton, state, PIECES, [EOS, OTHER_EOS])
+            naive = naive_mask(grammar.automaton, state, PIECES, [EOS, OTHER_EOS])
             assert guide.mask(state).tolist() == naive
             state = guide.advance(state, rng.choice([token for token, fits in enumerate(naive) if fits]))
+
+
+def test_a_node_from_a_second_copy_of_the_package_is_named():
+    foreign = type("Text", (), {"__module__": "mine.schema.nodes"})()
+    with pytest.raises(ValueError, match="Text is from mine.schema, which is another copy"):
+        Grammar(Repeat(foreign))
+
+
+def test_constrain_gives_the_released_names_without_torch():
+    code = "from constrain import Guide, from_regex; import sys; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)

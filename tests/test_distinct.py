@@ -7,10 +7,10 @@ import random
 import numpy as np
 import pydantic
 import pytest
+from test_constrain import naive_mask
 from test_schema import assert_writes_valid, dumps, random_texts, stubborn_text, validator_for, without_repeats
 
-from constrain import Guide, naive_mask
-from schema import from_schema
+from schema import Guide, from_schema
 
 WORDS = [
     '["',

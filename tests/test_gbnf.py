@@ -5,11 +5,9 @@ import random
 
 import lark
 import pytest
-from test_constrain import EOS, PIECES, after, random_text, spelled
+from test_constrain import EOS, PIECES, after, naive_mask, random_text, spelled
 
-import constrain
-from constrain import Guide
-from schema import from_gbnf
+from schema import Guide, from_gbnf
 
 NAMES = ["root", "x", "y"]
 TERMINALS = {'"a"': '"a"', '"b"': '"b"', '"ab"': '"a" "b"', '"é"': '"é"', "[ab]": "/[ab]/", "[a-b]": "/[a-b]/"}
@@ -126,7 +124,7 @@ def test_forced_text_and_the_closing_of_open_brackets():
     assert spelled(guide.forced(guide.start)) == b"SELECT "
     state = after(guide, [PIECES.index(bytes([byte])) for byte in b"SELECT ((("])
     assert spelled(guide.closing(state)) == b"1)));"
-    assert guide.mask(state).tolist() == constrain.naive_mask(guide.automaton, state, PIECES, [EOS])
+    assert guide.mask(state).tolist() == naive_mask(guide.automaton, state, PIECES, [EOS])
 
 
 def test_a_long_chain_of_rules_can_be_closed():

@@ -126,16 +126,6 @@ def test_in_a_checkout_both_spellings_are_one_module():
         assert import_module(f"nanobatch.{name}") is import_module(name)
 
 
-def test_a_second_copy_of_constrain_is_named(tmp_path, monkeypatch):
-    shutil.copy(ROOT / "constrain.py", tmp_path / "my_constrain.py")
-    monkeypatch.syspath_prepend(tmp_path)
-    mine, ours = import_module("my_constrain"), import_module("constrain")
-    with pytest.raises(ValueError, match="Grammar is from my_constrain, which is another copy"):
-        ours.Guide(mine.from_regex("a"), [b"a"], [])
-    with pytest.raises(ValueError, match="Text is from my_constrain, which is another copy"):
-        ours.Grammar(ours.Repeat(mine.literal("a")))
-
-
 def test_the_plain_loop_needs_no_engine(tiny_folder):
     script = """
 import sys

@@ -4,16 +4,11 @@ import itertools
 import json
 import random
 import re
-import shutil
-import subprocess
-import sys
 
 import pytest
 from test_constrain import EOS, PIECES, after, allowed, guide_for, random_text
 
-import constrain
-from constrain import Guide, from_regex
-from schema import from_schema
+from schema import Guide, from_regex, from_schema
 
 TEXTS = ["".join(text) for n in range(5) for text in itertools.product("ab \n", repeat=n)] + ["é", "aé", "é a", "A"]
 
@@ -87,10 +82,3 @@ def test_patterns_that_people_write(pattern, texts):
 def test_a_promise_that_cannot_be_kept_is_never_made():
     guide = guide_for("(?=.*1)(?=.*2)[a12]{3}")
     assert allowed(guide, after(guide, [PIECES.index(b"a")])) == {b"1", b"2", b"12"}
-
-
-def test_copied_alone_constrain_names_what_it_lacks(tmp_path):
-    shutil.copy(constrain.__file__, tmp_path)
-    code = "import constrain; constrain.from_regex('(?=a)a')"
-    process = subprocess.run([sys.executable, "-E", "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert "ValueError" in process.stderr and "lookahead" in process.stderr

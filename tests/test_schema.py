@@ -17,8 +17,7 @@ import numpy as np
 import pydantic
 import pytest
 
-from constrain import Guide
-from schema import from_schema
+from schema import Guide, from_schema
 
 CASES = [json.loads(line) for line in (Path(__file__).parent / "grammars.jsonl").read_bytes().splitlines()]
 WORDS = ['{"', '": ', '", "', '"}', '"a"', '"b"', "ab", "true", "null", "99", "[[", "é", "\\n", "aaaaaaaa", "  "]
