@@ -1,206 +1,209 @@
-"""Batched text generation: python generate.py --prompts file.txt, or `from generate import load, generate`.
+"""Batched text generation: python generate.py --prompts file.txt
 
-Start here. `greedy` is the whole idea, and needs nothing but a model and a KV cache. `run_batch` is the same loop for
-rows that have options. After those come the functions that users call. engine/ writes the same text faster.
+Start here, then read kvcache.py, model.py, tokenizer.py and constrain.py. These five files are a whole program.
+Where the folders are beside them, the command runs the folders' faster loop instead; --reference runs this one.
+
+Shapes: B rows in the batch, T tokens fed in a step, V tokens in the vocabulary.
 """
 
+import argparse
+import json
+import math
 import sys
-from collections.abc import Collection, Generator
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from checkpoint.pair import load_pair
-from checkpoint.saving import save as save
+from constrain import FSM
 from kvcache import KVCache
-from model import Transformer
-from report import collect, warn_of_results
-from request import Options, Request, Result, job_defaults
-from row import Row
-from sample import extend
-from task import as_many, check_batch_size, read_requests, score_tasks, start_task
-from tokenizer import Tokenizer
+from model import Transformer, from_pretrained
+from tokenizer import Tokenizer, load_tokenizer, one_line
+
+# ------------------------------------------------------------------------------------------------------- the loop
 
 
 @torch.no_grad()
-def greedy(model: Transformer, prompts: list[list[int]], eos_ids: Collection[int], limit: int) -> list[list[int]]:
-    """Continue each prompt with its likeliest tokens, until it writes EOS (end of sequence) or `limit` tokens.
+def generate_tokens(
+    model: Transformer,
+    prompts: list[list[int]],
+    eos_ids: Collection[int],
+    max_new_tokens: int = 256,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    seeds: Sequence[Any] | None = None,  # one for each row
+    fsm: FSM | None = None,
+    vocab_size: int | None = None,  # the tokenizer's: a model's head is often padded with ids that stand for no text
+) -> list[list[int]]:
+    """The new tokens for each prompt, up to and including EOS (end of sequence).
 
-               prefill        decode, a token a step
-    ids        .   .  Hi      !     .     .       "." is padding. This row writes "!" and EOS, and then sits idle
-    positions -1  -1   0      1    -1    -1
-    ids       The sky is     blue  and   the      while this one goes on to the limit
+               prefill        decode, one token a step
+    ids        .   .  Hi      !     .     .     "." is padding. This row writes "!" and EOS,
+    positions -1  -1   0      1    -1    -1     and then waits
+    ids       The sky is     blue  and   the    while this one runs on to its length limit.
     positions  0   1   2      3     4     5
     """
-    # Pad on the left, so that every row's newest token is in the last column. Position -1 hides a pad from attention,
-    # so its id does not matter.
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)  # (B, T)
-    positions = torch.tensor([[-1] * (width - len(p)) + list(range(len(p))) for p in prompts], device=model.device)
+    limits = [min(max_new_tokens, model.config.context_length - len(prompt)) for prompt in prompts]
+    # Each row has its own random numbers, so its text does not depend on the rest of the batch.
+    rngs = [np.random.default_rng(seed) for seed in seeds or [None] * len(prompts)]
+    states = [fsm.start] * len(prompts) if fsm else []
+    outputs: list[list[int]] = [[] for _ in prompts]
+    done = [limit <= 0 for limit in limits]
+
     cache = KVCache()
-    written: list[list[int]] = [[] for _ in prompts]
-    for _ in range(limit):  # a row that is still live after the last step has ended by length
-        # The first step is prefill: it feeds whole prompts. The others are decode: they feed one token for each row,
-        # as the KV cache holds what attention needs to know of the earlier ones.
+    ids, positions = pad_left(prompts, model.device)  # each (B, T)
+    while not all(done):
+        # The first step (prefill) feeds whole prompts. Later steps (decode) feed one token for each row,
+        # because the KV cache holds all that attention needs from the earlier ones.
         logits = model(ids, positions=positions, attend=cache.step(positions), keep=slice(-1, None))  # (B, 1, V)
-        ids, positions = logits.argmax(-1), positions[:, -1:]  # each (B, 1)
-        for tokens, token, position in zip(written, ids[:, 0].tolist(), positions[:, 0].tolist(), strict=True):
-            if position >= 0:
-                tokens.append(token)
-        ended = [tokens[-1] in eos_ids for tokens in written]
-        if all(ended):
-            break
-        # A row that has ended by EOS keeps its seat, and feeds padding while the others go on.
-        positions = (positions + 1).masked_fill(torch.tensor(ended, device=model.device)[:, None], -1)
-    return written
+        logits = logits[:, 0, :vocab_size].float().cpu()  # (B, V)
+        ids = ids[:, -1:].clone()  # (B, 1), to be filled with the new tokens
+        positions = positions[:, -1:] + 1  # (B, 1)
+        for row, output in enumerate(outputs):
+            if not done[row]:
+                if fsm:  # a token that would break the regex gets probability 0
+                    logits[row, ~fsm.mask(states[row], logits.shape[1])] = -math.inf
+                token = sample(logits[row], temperature, top_k, rngs[row])
+                output.append(token)
+                ids[row] = token
+                done[row] = token in eos_ids or len(output) == limits[row]
+                if fsm and not done[row]:
+                    states[row] = fsm.advance(states[row], token)
+            if done[row]:  # a finished row stays in the batch, as padding
+                positions[row] = -1
+    return outputs
 
 
-@torch.no_grad()
-def run_batch(model: Transformer, rows: list[Row]) -> None:
-    """The plain loop. Each row (row.py) has its own sampling, limit and constraint, and knows when it is done."""
-    rows = [row for row in rows if not row.done]
-    cache, spans = KVCache(), [range(0)] * len(rows)
-    while live := [i for i, row in enumerate(rows) if not row.done]:
-        # A row feeds what the KV cache lacks: its prompt (prefill), then its newest token (decode), together with any
-        # that a constraint has forced after it. A row that is done feeds nothing.
-        ends = [0 if row.done else row.next_logits_at + 1 for row in rows]
-        spans = [range(fed.stop, end) for fed, end in zip(spans, ends, strict=True)]
-        ids, positions = pad_left(rows, spans, model.device)  # each (B, T)
-        logits = model(ids, positions=positions, attend=cache.step(positions), keep=slice(-1, None))  # (B, 1, V)
-        extend([rows[i] for i in live], logits[live, 0])  # each samples a token; EOS, a stop or its limit ends it
+def greedy(model: Transformer, prompts: list[list[int]], eos_ids: Collection[int], limit: int) -> list[list[int]]:
+    """Continue each prompt with its likeliest tokens."""
+    return generate_tokens(model, prompts, eos_ids, limit)
 
 
-def pad_left(rows: list[Row], spans: list[range], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The ids and positions of each row's span, padded as in `greedy`."""
-    width = max(map(len, spans))
-    ids = [[0] * (width - len(span)) + [row.tokens[p] for p in span] for row, span in zip(rows, spans, strict=True)]
-    positions = [[-1] * (width - len(span)) + list(span) for span in spans]
+def pad_left(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Ids and positions, each (B, T). Left padding puts every row's last token in the last column."""
+    width = max(map(len, prompts), default=0)
+    # Position -1 hides a token from attention, so any id will do for padding.
+    ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+    positions = [[-1] * (width - len(prompt)) + list(range(len(prompt))) for prompt in prompts]
     return torch.tensor(ids, device=device), torch.tensor(positions, device=device)
 
 
-# ------------------------------------------------------------------------------------------------ what users call
-
-NO_BEAMS = "the plain loop has no beam search: use generate, or leave out --plain"
-
-
-def load(
-    name: str | Path | nn.Module,
-    device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
-    quantize: str | None = None,
-    *,
-    revision: str | None = None,
-    adapter: str | Path | None = None,
-    tokenizer: Any = None,
-) -> tuple[Transformer, Tokenizer]:
-    """A model and its tokenizer, from a Hugging Face name, a folder, or a transformers model that is in memory.
-
-    quantize: "int8" or "int4". revision: a branch, tag or commit on the Hub. adapter: a PEFT LoRA, which is merged.
-    tokenizer: one to use in place of the model's own. `save(model, tokenizer, folder)` is the way back.
-    """
-    if quantize is None:
-        return load_pair(name, device, dtype, revision, adapter, tokenizer)
-    from engine.quantize import quantize_head, quantizer
-
-    model, tokenizer = load_pair(name, device, dtype, revision, adapter, tokenizer, convert=quantizer(quantize))
-    return quantize_head(model), tokenizer
+def sample(logits: Tensor, temperature: float, top_k: int, rng: np.random.Generator) -> int:
+    """One token from logits (V,). Temperature 0 is greedy decoding."""
+    if not logits.max() > -math.inf:
+        raise ValueError("no token is possible: the logits are NaN, or no token fits the regex")
+    if temperature == 0:
+        return int(logits.argmax())
+    if 0 < top_k < len(logits):
+        kth_best = logits.topk(top_k).values[-1]
+        logits = logits.masked_fill(logits < kth_best, -math.inf)
+    # The Gumbel-max trick: this argmax is a draw from softmax(logits / temperature).
+    return int(np.argmax(logits.numpy() + temperature * rng.gumbel(size=len(logits))))
 
 
-def generate_batch(
-    model: Transformer,
-    tokenizer: Tokenizer,
-    prompts: Any,
-    *,
-    batch_size: int | None = None,
-    quiet: bool = False,
-    **options: Unpack[Options],
-) -> list[Result]:
-    """Like `generate`, through the plain loop: one padded batch, or one for every `batch_size` prompts. No beams."""
-    defaults, prompts = job_defaults(**options), as_many(prompts)
-    if defaults.num_beams > 1:
-        raise ValueError(NO_BEAMS)
-    finished = run_plain(model, tokenizer, prompts, defaults, check_batch_size(batch_size))
-    return collect(finished, prompts, defaults, quiet)
+# ----------------------------------------------------------------------------------------------- the command line
 
 
-def run_plain(
-    model: Transformer, tokenizer: Tokenizer, prompts: Any, defaults: Request, batch_size: int | None
-) -> Generator[list[Result], None, None]:
-    """A prompt becomes a request (its options), then a task (its rows, one for each sample), then results."""
-    said: set[str] = set()  # the warnings given so far
-    requests = read_requests(prompts, defaults, tokenizer, said)
-    requests = (replace(request, error=NO_BEAMS) if request.num_beams > 1 else request for request in requests)
-    while tasks := [start_task(request, tokenizer, model.config) for request in islice(requests, batch_size)]:
-        run_batch(model, [row for task in tasks for row in task.rows])
-        for task in tasks:
-            results = task.results()
-            warn_of_results(task.request, results, said)
-            yield results
+def parse_args(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Complete each line of a file; print JSON Lines.", allow_abbrev=False)
+    parser.add_argument("--prompts", type=Path, help="a text file with one prompt on each line")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--max-new-tokens", type=int, default=256)
+    parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy")
+    parser.add_argument("--top-k", type=int, default=0, help="sample among this many tokens; 0 is all")
+    parser.add_argument("--seed", type=int, help="makes sampling repeatable")
+    parser.add_argument("--regex", help="the whole completion must match this")
+    parser.add_argument("--no-chat", action="store_true", help="skip the model's chat template")
+    parser.add_argument("--reference", action="store_true", help="run these five files even if the folders are there")
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        raise ValueError(f"the five reference files lack {' '.join(unknown)}; --reference --help lists their flags")
+    if args.prompts is None or args.prompts.suffix.lower() in (".jsonl", ".json", ".csv", ".tsv", ".xlsx", ".parquet"):
+        raise ValueError("the five reference files need --prompts FILE, a text file with one prompt on each line")
+    for name, least in {"batch_size": 1, "max_new_tokens": 0, "temperature": 0, "top_k": 0, "seed": 0}.items():
+        if not least <= (getattr(args, name) or 0) < math.inf:
+            raise ValueError(f"--{name.replace('_', '-')} must be a number from {least} up")
+    return args
 
 
-def generate(
-    model: Transformer,
-    tokenizer: Tokenizer,
-    prompts: Any,
-    *,
-    batch_size: int | None = None,
-    max_memory: int | str | None = None,
-    quiet: bool = False,
-    **options: Unpack[Options],
-) -> list[Result]:
-    """Complete every prompt by continuous batching, and return the results in order.
+def find_model(name: str) -> Path:
+    """`name` itself if it is a folder, or else the Hub's copy, which is downloaded once."""
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import snapshot_download, utils  # slow to import
 
-    prompts: any iterable, or one alone, of strings and of dicts such as {"prompt": "2+2=", "regex": "[0-9]+"}.
-    options: those in request/options.py, such as max_new_tokens=20 or temperature=0.7. A dict's own options win.
-    """
-    from engine import Engine
-
-    defaults, prompts = job_defaults(**options), as_many(prompts)
-    options["seed"] = defaults.seed  # drawn just now, unless it was given
-    with Engine(model, tokenizer, batch_size, max_memory) as engine:
-        return collect(engine.run(prompts, **options), prompts, defaults, quiet)
+    if not sys.stderr.isatty():
+        utils.disable_progress_bars()
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "model*.safetensors"]))
+    except Exception as error:  # its HTTP client has errors of its own
+        raise OSError(f"{name} is no folder, and cannot be downloaded: {one_line(error):.200}") from error
 
 
-def score(
-    model: Transformer,
-    tokenizer: Tokenizer,
-    prompts: Any,
-    continuations: Any,
-    *,
-    batch_size: int | None = None,
-    max_memory: int | str | None = None,
-    quiet: bool = False,
-    **options: Unpack[Options],
-) -> list[list[float]]:
-    """For each prompt and its continuation (text or ids), the log-probability of each of the continuation's tokens."""
-    from engine import Engine
+def encode(tokenizer: Tokenizer, text: str, chat: bool) -> list[int]:
+    if chat and tokenizer.has_chat_template:
+        return tokenizer.encode_chat([{"role": "user", "content": text}])
+    return tokenizer.encode(text)
 
-    defaults = job_defaults(**options)
-    requests = list(read_requests(prompts, defaults, tokenizer, set()))
-    tasks = score_tasks(requests, continuations, tokenizer, model.config)
-    with Engine(model, tokenizer, batch_size, max_memory) as engine:
-        results = collect((results for _, results in engine.run_tasks(iter(tasks))), tasks, defaults, quiet)
-    for result in results:
-        if result.error is not None:
-            raise ValueError(f"pair {result.index}: {result.error}")
-    return [result.logprobs or [] for result in results]
+
+def run(args: argparse.Namespace) -> None:
+    lines = args.prompts.read_text(encoding="utf-8-sig").split("\n")
+    texts = [line.rstrip() for line in lines if line.strip()]
+    folder = find_model(args.model)
+    model = from_pretrained(folder, args.device)
+    tokenizer = load_tokenizer(folder)
+    fsm = None if args.regex is None else FSM(args.regex, tokenizer.token_bytes, tokenizer.eos_ids)
+    seeds = np.random.SeedSequence(args.seed).spawn(len(texts))
+    prompts = [encode(tokenizer, text, chat=not args.no_chat) for text in texts]
+    for index, prompt in enumerate(prompts):
+        if len(prompt) >= model.config.context_length:
+            raise ValueError(f"prompt {index} has {len(prompt)} tokens, and the context {model.config.context_length}")
+
+    for start in range(0, len(prompts), args.batch_size):
+        batch = slice(start, start + args.batch_size)
+        options = args.max_new_tokens, args.temperature, args.top_k, seeds[batch], fsm, len(tokenizer.token_bytes)
+        outputs = generate_tokens(model, prompts[batch], tokenizer.eos_ids, *options)
+        for index, output in enumerate(outputs, start):
+            reason = "stop" if output and output[-1] in tokenizer.eos_ids else "length"
+            result = {"index": index, "input": texts[index], "text": tokenizer.decode(output), "finish_reason": reason}
+            print(json.dumps(result), flush=True)
 
 
 def main(argv: list[str] | None = None) -> int:
-    """The command line. It lives in jobs/ and serve/, which are handed what they need from this file."""
     argv = sys.argv[1:] if argv is None else argv
-    if argv[:1] == ["serve"]:
-        from serve.command import run_server
+    if HAS_FOLDERS and "--reference" not in argv:
+        from library import main as full_command
 
-        return run_server(argv[1:], load)
-    from jobs.backend import starter
-    from jobs.cli import run_command
+        return full_command(argv)
+    try:
+        run(parse_args(argv))
+    except (OSError, ValueError) as error:  # a fault in the input needs no traceback
+        print(f"error: {one_line(error)}", file=sys.stderr)
+        return 2
+    return 0
 
-    return run_command(argv, starter(load, run_plain))
+
+# ------------------------------------------------------------------------------------------- what the folders add
+# `from generate import load, generate` imports them at that moment. Nothing above needs them.
+
+HAS_FOLDERS = all(Path(__file__).with_name(name).is_dir() for name in ("library", "jobs", "engine"))
+__all__ = ["generate", "generate_batch", "generate_tokens", "greedy", "load", "main", "run_batch", "save", "score"]
+
+if TYPE_CHECKING:
+    from library import generate, generate_batch, load, run_batch, save, score
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in (*__all__, "run_plain"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import library as folders
+
+        return getattr(folders, name)
 
 
 if __name__ == "__main__":

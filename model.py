@@ -1,21 +1,25 @@
-"""One decoder-only Transformer with a few switches, and the table that sets them from a checkpoint's config.json.
+"""One decoder-only Transformer with a few switches, and the way to it from a Hugging Face checkpoint.
 
+    model = from_pretrained(folder)
     logits = model(ids)  # (B, T) -> (B, T, V)
 
-The lesson is the config and the network. After them comes reference: the table of families, and how a config.json is
-read by it, which is here so that this file works alone. checkpoint/ brings the weights.
+Read the config and the network. The rest is for look-up: the table of families, config.json, and the weights.
 Shapes: B rows, T tokens in a row, C the model's width, H query heads, KV key and value heads, D channels in a head,
 V the vocabulary. "..." is (B, T), or (N,) for a flat run of tokens: the network does not care which.
 """
 
+import json
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 Json = dict[str, Any]
@@ -69,11 +73,16 @@ class Config:
 Attend = Callable[[int, Tensor, Tensor, Tensor, int | None], Tensor]
 Rope = tuple[Tensor, Tensor]  # cosines and signed sines, each (..., 1, channels that turn)
 
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "gelu_fast": partial(F.gelu, approximate="tanh"),
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_new": gelu_tanh,
+    "gelu_fast": gelu_tanh,
+    "gelu_pytorch_tanh": gelu_tanh,
     "relu": F.relu,
     "silu": F.silu,
     "swish": F.silu,
@@ -95,6 +104,12 @@ def attend_causal(positions: Tensor, layer: int, q: Tensor, k: Tensor, v: Tensor
     return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(-3, -2)
 
 
+def refuse_mask(positions: Tensor) -> None:
+    """transformers takes an attention mask where we take positions. Only a mask has 0s and 1s that fail to rise."""
+    if positions.dtype == torch.bool or (positions.eq(positions.bool()).all() and positions.diff().le(0).any()):
+        raise ValueError("this is an attention mask, not positions; pass (mask.cumsum(-1) * mask).long() - 1")
+
+
 @cache  # a copy to a GPU would wait for all the work before it
 def on_device(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
     return torch.tensor(frequencies, dtype=torch.float32, device=device)
@@ -103,6 +118,8 @@ def on_device(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
 def rope_tables(frequencies: tuple[float, ...], positions: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Rope:
     """The angles are float32 whatever the model is: in half precision, neighbouring positions would look alike."""
     angles = positions[..., None, None] * on_device(frequencies, positions.device)  # (..., 1, pairs)
+    if angles.is_cpu:  # a float32 cosine's last bit differs from one CPU to another
+        angles = angles.double()
     cos, sin = (angles.cos() * scale).to(dtype), (angles.sin() * scale).to(dtype)
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
@@ -129,7 +146,7 @@ def make_norm(config: Config, width: int) -> nn.RMSNorm | nn.LayerNorm:
 
 
 def make_embedding(rows: int, width: int) -> nn.Embedding:
-    # nn.Embedding's own normal_() costs seconds of imports on the meta device, where load_model builds the network.
+    # nn.Embedding's own normal_() costs seconds of imports on the meta device, where the loaders build the network.
     weight = torch.empty(rows, width).uniform_(-0.03, 0.03)
     return nn.Embedding(rows, width, _weight=weight)
 
@@ -246,7 +263,7 @@ class Transformer(nn.Module):
     @property
     def device(self) -> torch.device:
         """Where ids go in and logits come out. Blocks may live elsewhere."""
-        return self.embed.weight.device
+        return next(self.parameters()).device
 
     def embedded(self, ids: Tensor, positions: Tensor) -> Tensor:
         """What the first block reads: ids (...) -> (..., C)."""
@@ -272,24 +289,31 @@ class Transformer(nn.Module):
         positions: Tensor | None = None,
         attend: Attend | None = None,
         keep: Tensor | slice | None = None,
+        after_block: Callable[[int, Tensor], Tensor] | None = None,
     ) -> Tensor:
         """Ids (...) -> logits (..., V).
 
         positions: each token's place in its text, -1 for padding; 0, 1, 2... by default.
         attend: how tokens see each other; by default causally, with no cache.
         keep: an index along the token axis. The head is the largest matmul, so only these tokens get logits.
+        after_block: (layer, x) -> x, to read or steer the residual stream.
         """
         if positions is None:
             positions = torch.arange(ids.shape[-1], device=ids.device)
+        elif attend is None:
+            refuse_mask(positions)
         if attend is None:
             attend = partial(attend_causal, positions)
 
         x = self.embedded(ids, positions)  # (..., C)
-        for block, rope in zip(self.blocks, self.ropes(positions, x.dtype), strict=True):
+        ropes = self.ropes(positions, x.dtype)
+        for layer, (block, rope) in enumerate(zip(self.blocks, ropes, strict=True)):
             device = next(block.parameters()).device
             if device != x.device or device != self.device:  # the model is split over several devices
                 x, rope = x.to(device), rope and (rope[0].to(device), rope[1].to(device))
             x = block(x, rope, attend)
+            if after_block is not None:
+                x = after_block(layer, x)
 
         x = x.to(self.device)
         if keep is not None:
@@ -553,6 +577,23 @@ OTHER_MATHS = (
 )  # fmt: skip
 
 
+def read_config(folder: Path) -> tuple[Json, Family, Config]:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} has no config.json; give the folder of a model in the transformers format")
+    try:
+        raw = json.loads(path.read_bytes())
+        if not isinstance(raw, dict):
+            raise ValueError("it must hold a JSON object")
+        if raw.get("model_type") == "gemma3":  # the larger Gemmas also read pictures; take the text model alone
+            raw |= Key("text_config", dict).read(raw) | {"model_type": "gemma3_text"}
+            raw = {key: value for key, value in raw.items() if key not in ("text_config", "vision_config")}
+        family = find_family(raw)
+        return raw, family, make_config(raw, family)
+    except ValueError as error:
+        raise (Unsupported if isinstance(error, Unsupported) else ValueError)(f"{path}: {error}") from None
+
+
 def find_family(raw: Json) -> Family:
     model_type = Key("model_type", str).read(raw)
     name = OLD_MODEL_TYPES.get(model_type, model_type)
@@ -666,7 +707,8 @@ def unscaled_frequencies(rope: Json, theta: float, fraction: float | None, head_
     channels = int(head_dim * (stated_fraction or fraction or 1))
     if channels % 2 or not 0 < channels <= head_dim:
         raise ValueError(f"RoPE turns pairs of channels, so it cannot turn {channels} of a head's {head_dim}")
-    frequencies: Tensor = 1 / theta ** (torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels)
+    exponents = torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels
+    frequencies: Tensor = 1 / (theta ** exponents.double()).float()  # float64 for the same bits on every CPU
     return frequencies
 
 
@@ -678,3 +720,61 @@ def yarn_ramp(rope: Json, pairs: int, theta: float, trained: int) -> Tensor:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     return ((torch.arange(pairs, device="cpu") - first) / (last - first or 0.001)).clamp(0, 1)
+
+
+# ------------------------------------------------------------------------------- from safetensors files to a model
+
+PREFIX = re.compile(r"^((transformer|gpt_neox|model|language_model)\.)+")  # some checkpoints have it and some do not
+SYNONYMS = {"embed_out": "lm_head", "ln_attn": "input_layernorm", "ln_mlp": "post_attention_layernorm"}
+
+
+def standard_name(stored: str) -> str:
+    """One spelling for the name of a checkpoint's tensor."""
+    return ".".join(SYNONYMS.get(part, part) for part in PREFIX.sub("", stored).split("."))
+
+
+def stored_names(parameter: str, family: Family) -> list[str]:
+    """What a checkpoint calls a parameter: blocks.3.mlp.down.weight -> [layers.3.mlp.down_proj.weight]."""
+    *path, module, kind = parameter.split(".")
+    block = f"{family.names['blocks']}.{path[1]}." if path else ""
+    names = family.names[module]
+    if "experts" in path:
+        names = names.replace("mlp.", f"mlp.experts.{path[-1]}.")
+    return [f"{block}{name}.{kind}" for name in names.split()]
+
+
+def arrange(parameter: str, parts: list[Tensor], family: Family, config: Config) -> Tensor:
+    """The checkpoint's tensors for one parameter, laid out as the network has it."""
+    H, KV, D = config.n_heads, config.n_kv_heads, config.head_dim
+    tensor = torch.cat(parts) if len(parts) > 1 else parts[0]  # q, k and v, or gate and up
+    if family.transposed and parameter.startswith("blocks.") and tensor.dim() == 2:
+        tensor = tensor.T  # (in, out) -> (out, in)
+    if family.grouped_qkv and ".qkv." in parameter:  # q q k v q q k v -> q q q q k k v v
+        groups = tensor.unflatten(0, (KV, H // KV + 2, D))
+        tensor = torch.cat([part.flatten(0, 2) for part in groups.split_with_sizes([H // KV, 1, 1], dim=1)])
+    if config.offset_norms and parameter.endswith("norm.weight"):
+        tensor = 1 + tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor
+
+
+def from_pretrained(folder: str | Path, device: str | torch.device = "cpu") -> Transformer:
+    """The float32 model in a checkpoint's folder. checkpoint/ adds closer checks, adapters and other precisions."""
+    _, family, config = read_config(Path(folder))
+    with torch.device("meta"):  # shapes without memory: random weights would only be thrown away
+        model = Transformer(config)
+    try:
+        stored = {}
+        for path in Path(folder).glob("model*.safetensors"):
+            stored |= {standard_name(name): tensor for name, tensor in load_file(path).items()}
+        state = {}
+        for parameter, _ in model.named_parameters():  # a tied head is not among them
+            tensor = arrange(parameter, [stored[name] for name in stored_names(parameter, family)], family, config)
+            state[parameter] = tensor.to(device, torch.float32, copy=True).contiguous()
+        model.load_state_dict(state, strict=False, assign=True)
+    except KeyError as error:
+        raise ValueError(f"{folder} has no model*.safetensors with the weight {error}") from None
+    except Exception as error:  # a damaged file, a wrong shape or an absent device: each has an error of its own
+        raise ValueError(f"cannot load {folder} on {device}: {error!s:.300}") from error
+    if config.tied:
+        model.head.weight = model.embed.weight
+    return model.eval()

@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Attend, Config, attend_causal
+from model import Attend, Config, attend_causal, refuse_mask
 
 ATTENTION: ContextVar[Callable[..., Tensor]] = ContextVar("attention")  # of the forward that this thread is running
 BORROWING = threading.RLock()  # two engines may share a model
@@ -57,6 +57,8 @@ class Bridged(nn.Module):
         """As Transformer.forward. transformers wants a batch, so a flat run of tokens goes in as one row."""
         if positions is None:
             positions = torch.arange(ids.shape[-1], device=ids.device)
+        elif attend is None:
+            refuse_mask(positions)
         attend = attend or partial(attend_causal, positions)
         is_flat, layers, c = ids.dim() == 1, count(), self.config
 

@@ -1,4 +1,4 @@
-"""The files in a model's folder: its config, and where its weights are."""
+"""The files in a model's folder: where its weights are, and what to say of a damaged one."""
 
 import json
 import re
@@ -13,7 +13,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from model import Config, Family, Json, Key, find_family, make_config
+from model import Json
+from model import read_config as read_config
+from model import standard_name as standard_name
 
 WEIGHT_FILES = (  # in order of preference
     "model.safetensors",
@@ -22,24 +24,6 @@ WEIGHT_FILES = (  # in order of preference
     "pytorch_model.bin.index.json",
 )
 ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-PREFIX = re.compile(r"^((transformer|gpt_neox|model|language_model)\.)+")  # some checkpoints have it and some do not
-SYNONYMS = {"embed_out": "lm_head", "ln_attn": "input_layernorm", "ln_mlp": "post_attention_layernorm"}
-
-
-def read_config(folder: Path) -> tuple[Json, Family, Config]:
-    path = folder / "config.json"
-    if not path.is_file():
-        raise FileNotFoundError(f"{folder} has no config.json; give the folder of a model in the transformers format")
-    raw = read_json(path)
-    try:
-        if raw.get("model_type") == "gemma3":  # the larger Gemmas also read pictures; the text model is taken alone
-            raw = {key: value for key, value in raw.items() if key != "vision_config"}
-            raw |= Key("text_config", dict).read(raw) | {"model_type": "gemma3_text"}
-            del raw["text_config"]
-        family = find_family(raw)
-        return raw, family, make_config(raw, family)
-    except ValueError as error:
-        raise type(error)(f"{path}: {error}; docs/models.md lists what can be loaded") from None
 
 
 def weight_files(folder: Path) -> dict[Path, list[str]]:
@@ -64,11 +48,6 @@ def read_index(path: Path) -> dict[Path, list[str]]:
             raise ValueError(f"{path} lists the shard {shard!r}; shards must be files in the same folder")
         shards.setdefault(path.parent / shard, []).append(name)
     return shards
-
-
-def standard_name(stored: str) -> str:
-    """One spelling for the name of a tensor or a module."""
-    return ".".join(SYNONYMS.get(part, part) for part in PREFIX.sub("", stored).split("."))
 
 
 def unpickle(path: Path) -> dict[str, Tensor]:

@@ -85,7 +85,6 @@ def read_model(
             tensor, wanted = read_parameter(weights, adapter, f"{prefix}.{key}", empty.shape, family, config), dtype
             if isinstance(module.get_submodule(key.rpartition(".")[0]), WideRMSNorm):
                 wanted = torch.promote_types(dtype, torch.float32)
-                tensor = 1 + tensor.to(wanted)
             # What is mapped from a file is copied, or the model would change if the file did.
             tensor = tensor.to(device, wanted, copy=weights.mapped, memory_format=torch.contiguous_format)
             state[key] = tensor.contiguous()

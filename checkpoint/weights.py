@@ -10,8 +10,9 @@ from torch import Tensor
 
 from checkpoint.adapter import Adapter
 from checkpoint.devices import DTYPES
-from checkpoint.files import damaged, standard_name, uninterrupted, unpickle, weight_files
-from model import Config, Family, Transformer, Unsupported
+from checkpoint.files import damaged, uninterrupted, unpickle, weight_files
+from model import Config, Family, Transformer, Unsupported, arrange, standard_name
+from model import stored_names as stored_names
 
 JUNK = re.compile(r"(^|\.)((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")  # saved masks and RoPE tables
 VISION = ("vision_tower.", "multi_modal_projector.")  # the half of a large Gemma that reads pictures
@@ -65,16 +66,6 @@ class Weights:
             self.unpickled.get(path, {}).pop(stored, None)
 
 
-def stored_names(parameter: str, family: Family) -> list[str]:
-    """What a checkpoint calls a parameter: blocks.3.mlp.down.weight -> [layers.3.mlp.down_proj.weight]."""
-    *path, module, kind = parameter.split(".")
-    block = f"{family.names['blocks']}.{path[1]}." if path else ""
-    names = family.names[module]
-    if "experts" in path:
-        names = names.replace("mlp.", f"mlp.experts.{path[-1]}.")
-    return [f"{block}{name}.{kind}" for name in names.split()]
-
-
 def settle_ends(config: Config, family: Family, weights: Weights, adapter: Adapter | None) -> Config:
     """A tied checkpoint may hold the embedding, the head or both. If they differ, or an adapter parts them, the model
     is not tied. An adapter may also bring more tokens."""
@@ -114,8 +105,7 @@ def stacked_rows(n_parts: int, shape: torch.Size, config: Config) -> list[int]:
 def read_parameter(
     weights: Weights, adapter: Adapter | None, parameter: str, shape: torch.Size, family: Family, config: Config
 ) -> Tensor:
-    """Take one parameter out of the checkpoint and lay it out as the network has it."""
-    H, KV, D = config.n_heads, config.n_kv_heads, config.head_dim
+    """Take one parameter's tensors out of the checkpoint, merge the adapter, and check them for model.py."""
     names = stored_names(parameter, family)
     transposed = family.transposed and parameter.startswith("blocks.") and len(shape) == 2
     parts = []
@@ -126,14 +116,8 @@ def read_parameter(
             raise ValueError(f"{name} in {origin} is {part.dtype}; use a checkpoint that is not quantised")
         if adapter is not None and adapter.changes(name):
             part, origin = adapter.merged(name, part, transposed), adapter.folder
-        if transposed and part.dim() == 2:
-            part = part.T
-        expected = (n_rows, *shape[1:])
+        expected = (shape[1], n_rows) if transposed else (n_rows, *shape[1:])
         if part.shape != expected:
             raise ValueError(f"{name} in {origin} has shape {tuple(part.shape)}, not {expected}; {MISMATCH}")
         parts.append(part)
-
-    if family.grouped_qkv and ".qkv." in parameter:  # q q k v q q k v -> q q q q k k v v
-        groups = parts[0].unflatten(0, (KV, H // KV + 2, D))
-        parts = [part.flatten(0, 2) for part in groups.split_with_sizes([H // KV, 1, 1], dim=1)]
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
+    return arrange(parameter, parts, family, config)

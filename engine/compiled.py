@@ -20,7 +20,7 @@ from model import ACTIVATIONS, MLP, Attention, Block, Config, Rope, Transformer,
 from report import warn
 
 # The source that kernels.c and runner.py were written from. If you edit both sides alike, put the new numbers here.
-MIRRORED = {"block": 896142188, "model": 4208334700}
+MIRRORED = {"block": 896142188, "model": 4144372948}
 KERNEL_ACTIVATIONS = {
     ACTIVATIONS[name]: kind
     for kind, names in {

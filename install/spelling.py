@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 FILES = ["generate", "model", "kvcache", "tokenizer", "constrain"]
-FOLDERS = ["request", "row", "sample", "task", "schema", "checkpoint", "report", "engine", "jobs", "serve"]
+FOLDERS = ["library", "request", "row", "sample", "task", "schema", "checkpoint", "report", "engine", "jobs", "serve"]
 OWN_IMPORT = re.compile(rf"^( *(?:from|import) )(?=(?:{'|'.join(FILES + FOLDERS)})(?:\.\w+)* (?:import|as) )", re.M)
 
 

@@ -13,8 +13,8 @@ Json = dict[str, Any]
 
 # Valid inside a JSON string, but half a surrogate pair has no UTF-8, and some readers end a line at the others.
 NEEDS_ESCAPE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
-# The ids are bulky, `parsed` repeats `json`, and what was cached depends on the rows that happened to run before.
-UNWRITTEN = ("prompt_ids", "token_ids", "parsed", "cached_tokens")
+# The first three are for trainers, `parsed` repeats `json`, and what was cached depends on the rows that ran before.
+UNWRITTEN = ("prompt_ids", "token_ids", "sampling_logprobs", "parsed", "cached_tokens")
 
 
 def result_fields(result: Result, request: Request, row: Any) -> Json:

@@ -11,7 +11,7 @@ from jobs.inputs.files import read_whole
 from jobs.inputs.tables import with_newlines
 from request import ALIASES, OPTIONS, Rule, whole
 
-ROW_FLAGS = [name for name in OPTIONS if name != "logits_processor"]
+ROW_FLAGS = [name for name in OPTIONS if name not in ("logits_processor", "hooks")]
 GROUP_FROM = {"max_new_tokens": "prompt and length", "temperature": "decoding", "regex": "constraints"}
 # These take their value itself, or the name of a file that holds it. Each has an example for its errors.
 JSON_FLAGS = {

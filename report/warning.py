@@ -6,6 +6,7 @@ from pathlib import Path
 
 from request import OPTIONS, Request, Result
 
+FOLDERS = ("library", "report", "request", "task", "schema", "checkpoint", "engine")
 # A ranking writes nothing, and reads the model's own probabilities.
 FOR_WRITING = (
     "temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logits_processor",
@@ -16,7 +17,7 @@ FOR_WRITING = (
 def warn(message: str) -> None:
     """Warn from the line in the user's code that called us."""
     home, frame, level = Path(__file__).parents[1], sys._getframe(), 1
-    ours = {home, *(home / folder for folder in ("report", "request", "task", "schema", "checkpoint", "engine"))}
+    ours = {home, *(home / folder for folder in FOLDERS)}
     while frame.f_back and Path(frame.f_code.co_filename).parent in ours:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

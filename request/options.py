@@ -14,6 +14,7 @@ from request.rules import (
     EXPONENT,
     FUNCTION,
     GRAMMAR,
+    HOOKS,
     IDS,
     MARKER,
     MASS,
@@ -60,6 +61,7 @@ class Request:
     stop: str | list[str] | None = option(None, STOPS, "end at any of these strings, which are left out of the text")
     stop_token_ids: list[int] | None = later_option(None, IDS, "end at any of these tokens, as at EOS")
     ignore_eos: bool = later_option(False, SWITCH, "write on past EOS")
+    skip_special_tokens: bool = later_option(True, SWITCH, "leave special tokens out of the text")
     token_healing: bool = option(True, SWITCH, "let the model write the white space that ends a raw prompt")
     reasoning_end: str | None = later_option(None, MARKER, "the model reasons freely up to this marker, then answers")
     max_reasoning_tokens: int | None = later_option(None, whole(0), "write the marker after this many tokens")
@@ -84,6 +86,7 @@ class Request:
     grammar: str | None = later_option(None, GRAMMAR, "the text must follow this context-free grammar, in GBNF")
     rank_choices: bool = option(False, SWITCH, "score each whole choice instead of decoding, and report probabilities")
     logits_processor: Callable[..., Any] | None = option(None, FUNCTION, "f(row, logits) -> logits, before the mask")
+    hooks: dict[int, Callable[..., Any]] | None = later_option(None, HOOKS, "{layer: f(row, positions, hidden)}")
 
     index: int = 0  # its place in the job
     own_seed: bool = False  # the seed came with the prompt, so its text does not depend on the index
@@ -91,6 +94,7 @@ class Request:
     notes: tuple[str, ...] = ()  # what was asked for and will not be done, to warn of
     template: str | None = None  # a job's, from which each row's prompt is made
     holes: tuple[range, ...] = ()  # where in such a prompt the row's own text stands
+    max_calls: float = field(default=0, kw_only=True)  # how many calls of its tools the model may choose to make
 
     @property
     def constraint(self) -> str | None:
@@ -128,6 +132,7 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    skip_special_tokens: bool | None
     token_healing: bool | None
     reasoning_end: str | None
     max_reasoning_tokens: int | None
@@ -152,3 +157,4 @@ class Options(TypedDict, total=False):
     grammar: str | None
     rank_choices: bool | None
     logits_processor: Callable[..., Any] | None
+    hooks: Mapping[int, Callable[..., Any]] | None

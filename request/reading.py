@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 from request.options import ALIASES, CONSTRAINTS, OPTIONS, PROMPT_KEYS, Options, Request
 from request.rules import is_text
-from request.spellings import LACKING, LATER_KEYS, OPTION_KEYS, in_our_words, is_lacking
+from request.spellings import LACKING, LATER_KEYS, OPTION_KEYS, in_our_words, is_lacking, prompt_keys, prompt_kind
 from request.template import fill
 
 
@@ -34,10 +34,13 @@ def make_request(prompt: Any, index: int, defaults: Request) -> Request:
             return replace(request, prompt=text, holes=holes)
         if isinstance(prompt, str):
             return replace(request, prompt=prompt)
+        if kind := prompt_kind(prompt):
+            prompt = {kind: prompt}
         if not isinstance(prompt, Mapping):
-            raise ValueError(f"a prompt must be text or a dict, not {type(prompt).__name__}")
+            kinds = "text or a dict, or a list of ids or of messages"
+            raise ValueError(f"a prompt must be {kinds}, not {type(prompt).__name__}")
         request = with_row(request, prompt)
-        given = {key: prompt[key] for key in PROMPT_KEYS if prompt.get(key) is not None}
+        given = prompt_keys(prompt)
         if len(given) != 1:
             keys = (f"{key} (null)" if key in PROMPT_KEYS else str(key) for key in prompt)
             found = ", ".join(given or keys) or "no keys"

@@ -26,3 +26,5 @@ class Result:
     reasoning: str | None = None  # what came before reasoning_end
     parsed: Any = None  # an instance of the Python type that was given as json_schema
     cached_tokens: int = field(default=0, compare=False, repr=False)  # of the prompt's, those not computed again
+    sampling_logprobs: list[float] | None = field(default=None, repr=False)  # after temperature, filters and mask
+    tool_calls: list[dict[str, Any]] | None = field(default=None, repr=False)  # each {name, arguments}

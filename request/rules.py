@@ -65,6 +65,11 @@ def is_bias(value: Any) -> bool:
     )
 
 
+def is_hooks(value: Any) -> bool:
+    is_layer = whole(-sys.maxsize).allows  # the model's own range is checked once the model is known
+    return isinstance(value, Mapping) and all(is_layer(layer) and callable(hook) for layer, hook in value.items())
+
+
 def is_grammar(value: Any) -> bool:
     """Whether it is meant as one. Its syntax is checked when it is compiled."""
     return is_text(value) and re.search(r"root\s*::=", value) is not None
@@ -86,6 +91,7 @@ BIAS = Rule(dict, "a dict from token ids to finite numbers", is_bias)
 TOOLS = Rule(list, "a list of dicts, each the JSON description of a tool", is_objects)
 VARIABLES = Rule(dict, "a dict with names as keys", lambda value: isinstance(value, Mapping) and is_texts([*value]))
 FUNCTION = Rule(object, "a function f(row, logits)", callable)
+HOOKS = Rule(object, "a dict from layer numbers to functions f(row, positions, hidden)", is_hooks)
 ANY_NUMBER = number("a number", lambda x: True)
 PENALTY = number("between -2 and 2", lambda x: abs(x) <= 2)
 NOT_NEGATIVE = number("a number, 0 or more", lambda x: x >= 0)

@@ -1,11 +1,13 @@
 """The keys of OpenAI's and vLLM's requests: those that are our options by another name, and those that we lack."""
 
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from typing import Any
 
-from request.options import ALIASES, OPTIONS
+from request.options import ALIASES, OPTIONS, PROMPT_KEYS
 
 VLLM_CONSTRAINTS = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
+ANY_PROMPT_KEY = (*PROMPT_KEYS, "prompt_token_ids")
 ANY_OBJECT = {"type": "object"}
 
 
@@ -50,13 +52,37 @@ def in_our_words(key: str, value: Any) -> tuple[str, Any]:
         return TRANSLATED[key](value)
     if key == "logprobs" and isinstance(value, bool):  # a switch in OpenAI's chats
         return key, 0 if value else None
+    if key == "top_k" and isinstance(value, int) and value == -1:  # vLLM's and SGLang's way to say "off"
+        return key, 0
     return RENAMED.get(key, key), value
+
+
+def prompt_keys(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The prompts that a row gives, under our own names. A sound row gives one."""
+    given = {key: row[key] for key in PROMPT_KEYS if row.get(key) is not None}
+    if not given and row.get("prompt_token_ids") is not None:  # vLLM's name
+        return {"prompt_ids": row["prompt_token_ids"]}
+    if given.keys() == {"prompt"}:  # TRL puts messages there, and OpenAI ids
+        return {prompt_kind(given["prompt"]) or "prompt": given["prompt"]}
+    return given
+
+
+def prompt_kind(value: Any) -> str | None:
+    """Which of PROMPT_KEYS a list is, judging by its first item; None if it is neither ids nor messages."""
+    if getattr(value, "ndim", None) == 1 and not hasattr(value, "iloc"):  # a tensor or an array
+        value = value[:1].tolist()
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    if isinstance(first, Integral) and not isinstance(first, bool):
+        return "prompt_ids"
+    if isinstance(first, Mapping) and "role" in first and not any(key in first for key in ANY_PROMPT_KEY):
+        return "messages"
+    return None
 
 
 # What we lack, each with the value that asks for nothing, or for what is done anyway. `user`, `metadata` and the like
 # only label a request, which a row's data does too.
 LACKING: dict[str, Any] = {
-    **dict.fromkeys(["detokenize", "include_reasoning", "parallel_tool_calls", "skip_special_tokens"], True),
+    **dict.fromkeys(["detokenize", "include_reasoning", "parallel_tool_calls"], True),
     **dict.fromkeys(["add_generation_prompt", "add_special_tokens", "continue_final_message"]),
     **dict.fromkeys(["early_stopping", "echo", "include_stop_str_in_output"], False),
     **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids", "store", "stream", "use_beam_search"], False),

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from request.options import PROMPT_KEYS
-from request.spellings import OPTION_KEYS
+from request.spellings import OPTION_KEYS, prompt_kind
 
 
-def as_many(prompts: Any) -> Iterable[Any]:
+def as_many(prompts: Any, template: str | None = None) -> Iterable[Any]:
     """The prompts one by one. Iterating over a data frame would give its columns; a datasets.Dataset gives its rows."""
     if hasattr(prompts, "itertuples"):  # pandas
         return frame_rows(prompts)
@@ -17,6 +17,8 @@ def as_many(prompts: Any) -> Iterable[Any]:
         if hasattr(prompts, method):
             return list(getattr(prompts, method)())
     alone = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+    if template is None and prompt_kind(prompts):  # under a template, numbers and dicts with a role are rows of data
+        alone = True
     return [prompts] if alone else prompts
 
 

@@ -3,6 +3,7 @@
 sequence.py   Row: its tokens, its place in a constraint, and when it ends. Start here
 stops.py      stop strings
 reasoning.py  a row that reasons before it answers
+callbacks.py  a user's logits processor and hooks
 tokens.py     one copy of a prompt for all its rows
 """
 

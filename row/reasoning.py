@@ -10,7 +10,7 @@ from typing import Any
 
 from request import Result
 from row.sequence import Row
-from row.stops import settled
+from row.stops import stops_for, whole_characters
 from schema import Guide
 from tokenizer import Tokenizer
 
@@ -112,7 +112,8 @@ class ReasoningRow(Row):
 
     def settled_reasoning(self) -> str:
         if self.thinking and self.finish_reason is None:
-            return self.tokenizer.control.sub("", settled(self.thought, [self.marker]))
+            end = stops_for(self.marker).partial(self.thought)
+            return self.tokenizer.control.sub("", whole_characters(self.thought[:end]))
         return self.tokenizer.control.sub("", self.thought.decode(errors="replace"))
 
     def result(self) -> Result:

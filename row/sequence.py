@@ -8,7 +8,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from request import Request, Result
-from row.stops import settled
+from row.stops import Stops, stops_for, whole_characters
 from schema import Guide
 from tokenizer import Tokenizer
 
@@ -38,11 +38,13 @@ class Row:
     written: bytes = b""  # bytes, because a token may hold part of a character
     logprobs: list[float] | None = None  # None unless wanted
     top_logprobs: list[list[dict[str, Any]]] = field(default_factory=list)
+    sampling_logprobs: list[float] = field(default_factory=list, kw_only=True)
     finish_reason: str | None = None
     error: str | None = None
     raised: BaseException | None = None  # to raise to this row's caller, as from a logits processor
     cached_tokens: int = 0  # how many of the prompt's tokens the engine found in its prefix cache
     stop_at: int | None = None  # where in the new bytes a stop string starts
+    stop_from: int = field(default=0, kw_only=True)  # none can start before this
     unhealed: bytes = b""  # token healing: the end of the prompt, which the model has yet to write again
 
     @property
@@ -70,6 +72,10 @@ class Row:
     @property
     def done(self) -> bool:
         return self.error is not None or (self.finish_reason is not None and not self.unscored)
+
+    @cached_property
+    def stops(self) -> Stops:
+        return stops_for(*self.request.stops)
 
     @contextmanager
     def failing_alone(self) -> Iterator[None]:
@@ -151,15 +157,13 @@ class Row:
             self.written, self.unhealed = self.written[len(self.unhealed) :], self.unhealed[len(self.written) :]
 
     def check_stops(self, n_bytes: int) -> None:
-        may_stop = self.request.stop and self.n_new > self.request.min_new_tokens
-        self.stop_at = self.find_stop(n_bytes) if may_stop else None
+        """End the row at a stop string that reaches into its last bytes (it may span tokens), or at its limit."""
+        if self.request.stop:
+            data = self.new_bytes()
+            if self.n_new > self.request.min_new_tokens:
+                self.stop_at = self.stops.find(data, self.stop_from, n_bytes)
+            self.stop_from = self.stops.partial(data, self.stop_from)
         self.finish_reason = "stop" if self.stop_at is not None else "length" if self.room == 0 else None
-
-    def find_stop(self, n_bytes: int) -> int | None:
-        """The start of the earliest stop string that reaches into the last bytes. It may span several tokens."""
-        data, stops = self.new_bytes(), [stop.encode() for stop in self.request.stops]
-        found = (data.find(stop, max(0, len(data) - n_bytes - len(stop) + 1)) for stop in stops)
-        return min((at for at in found if at >= 0), default=None)
 
     def write_or_close(self, guide: Guide, tokens: list[int]) -> bool:
         """Write the tokens if the text can still be completed after them; if not, complete it now."""
@@ -191,10 +195,11 @@ class Row:
         """What `append` writes in place of a token that it cannot take."""
         return self.guide.closing(self.state) if self.guide else []
 
-    def record(self, logprob: float, top: Iterable[tuple[int, float]]) -> None:
+    def record(self, logprob: float, top: Iterable[tuple[int, float]], sampling_logprob: float = 0.0) -> None:
         """Note the first unscored token's log-probability, and the likeliest tokens in its place."""
         assert self.logprobs is not None
         self.logprobs.append(logprob)
+        self.sampling_logprobs.append(sampling_logprob)
         if self.request.logprobs:
             pieces = ((i, b"".join(self.tokenizer.token_bytes[i : i + 1]), p) for i, p in top)  # a spare id has none
             entries = [{"id": i, "text": b.decode(errors="replace"), "bytes": [*b], "logprob": p} for i, b, p in pieces]
@@ -208,7 +213,9 @@ class Row:
 
     def settled_text(self) -> str:
         """The start of the text that no later token can change."""
-        return settled(self.new_bytes()[: self.stop_at], [] if self.guide else self.request.stops)
+        if self.stop_at is None and self.request.stop and not self.guide:
+            return whole_characters(self.new_bytes()[: self.stop_from])
+        return whole_characters(self.new_bytes()[: self.stop_at])
 
     def settled_reasoning(self) -> str:
         return ""  # see reasoning.py
@@ -216,7 +223,7 @@ class Row:
     def fork(self) -> Self:
         twin = copy.copy(self)
         twin.tokens, twin.logprobs = copy.copy(self.tokens), copy.copy(self.logprobs)
-        twin.top_logprobs = list(self.top_logprobs)
+        twin.top_logprobs, twin.sampling_logprobs = list(self.top_logprobs), list(self.sampling_logprobs)
         return twin
 
     def result(self) -> Result:
@@ -230,6 +237,8 @@ class Row:
         result.cached_tokens = self.cached_tokens
         result.seed = request.seed if request.temperature else None
         result.logprobs = self.logprobs if request.logprobs is not None else None
+        if request.logprobs is not None and request.num_beams == 1:  # a search draws from no one distribution
+            result.sampling_logprobs = self.sampling_logprobs
         result.top_logprobs = self.top_logprobs if request.logprobs else None
         return result
 

@@ -16,15 +16,22 @@ from sample.scores import HUGE
 COLDEST = 1e-5  # a lower temperature is greedy in all but name, and dividing by it could overflow
 
 
-def choose(rows: list[Row], scores: Tensor) -> Tensor:
-    """A token (R,) for each row of adjusted scores (R, V): the best, or a drawn one; -1 where none is possible."""
+def choose(rows: list[Row], scores: Tensor, logprobs: Tensor | None = None) -> Tensor:
+    """A token (R,) for each row of adjusted scores (R, V): the best, or a drawn one; -1 where none is possible.
+
+    `logprobs` (R,), if given, receives each drawn token's log-probability under what it was drawn from.
+    """
     tokens = argmax(scores)
     for warm in in_groups([i for i, row in enumerate(rows) if row.request.temperature >= COLDEST], scores):
         lines = upload(warm, scores)
         warm_scores = scores.index_select(0, lines)
         weights = filtered_probs(warm_scores, [rows[i].request for i in warm])
         drawn = draw(weights, [np.random.default_rng(rows[i].random_key(rows[i].n_new)) for i in warm])
-        tokens[lines] = torch.where(warm_scores.amax(-1).isfinite(), drawn, tokens[lines])  # +inf simply wins
+        is_finite = warm_scores.amax(-1).isfinite()  # +inf simply wins
+        tokens[lines] = torch.where(is_finite, drawn, tokens[lines])
+        if logprobs is not None:
+            share = weights.gather(1, drawn[:, None])[:, 0] / in_squares(weights).sum(-1).sum(-1)
+            logprobs[lines] = torch.where(is_finite, share.log(), 0)
     return tokens
 
 

@@ -2,9 +2,10 @@
 
 `propose` works out a table there, with a line for each row, and `accept` reads it once it has arrived:
 
-    token | its log-probability | that of the row's stand-in | id, log-probability | id, log-probability | ...
+    token | its sampling log-probability | the model's for it | the model's for the row's stand-in | id, value | ...
 
-Until it has seen a token, a row does not know whether it will write that or its stand-in, so both are looked up.
+Until it has seen a token, a row does not know whether it will write that or its stand-in (the first token of a forced
+ending), so both are looked up. The pairs of id and value are the likeliest tokens.
 """
 
 from collections.abc import Sequence
@@ -34,17 +35,21 @@ def propose(rows: list[Row], logits: Tensor) -> Tensor:
         places.append(places[-1] + 1 if i and row is rows[i - 1] else row.next_logits_at + 1)
     given = [row.tokens[at : at + 1] for row, at in zip(rows, places, strict=True)]
     tokens = upload([token[0] if token else 0 for token in given], logits)  # (R,)
+    drawn = torch.zeros_like(tokens, dtype=torch.float32)  # (R,): a forced or greedy token is certain, and log 1 = 0
     if free := [i for i, token in enumerate(given) if not token]:
         lines = upload(free, logits)
-        tokens[lines] = sample([rows[i] for i in free], logits.index_select(0, lines).float())
-    return torch.cat([tokens[:, None].float(), logprob_table(rows, logits, tokens.clamp(min=0)[:, None])], dim=1)
+        logprobs = drawn[lines]
+        tokens[lines] = sample([rows[i] for i in free], logits.index_select(0, lines).float(), logprobs)
+        drawn[lines] = logprobs
+    table = logprob_table(rows, logits, tokens.clamp(min=0)[:, None])
+    return torch.cat([tokens[:, None].float(), drawn[:, None], table], dim=1)
 
 
-def sample(rows: list[Row], scores: Tensor) -> Tensor:
+def sample(rows: list[Row], scores: Tensor, logprobs: Tensor | None = None) -> Tensor:
     """The token (R,) that follows all that each row has written. The scores (R, V) are changed in place."""
     for i, row in enumerate(rows):
         adjust(row, scores[i])
-    return choose(rows, scores)
+    return choose(rows, scores, logprobs)
 
 
 def logprob_table(rows: Sequence[Row], logits: Tensor, tokens: Tensor) -> Tensor:
@@ -76,5 +81,8 @@ def accept(row: Row, line: list[float]) -> None:
     if not row.unscored:
         row.append(token)
     if row.unscored and row.next_logits_at + 1 == place:  # not if the token has turned out to be the prompt's
-        top = [*zip(map(int, line[3::2]), line[4::2], strict=True)]
-        row.record(line[1] if row.tokens[place] == token else line[2], top[: row.request.logprobs])
+        top = [*zip(map(int, line[4::2]), line[5::2], strict=True)][: row.request.logprobs]
+        if row.tokens[place] == token:
+            row.record(line[2], top, line[1])
+        else:
+            row.record(line[3], top)

@@ -1,7 +1,6 @@
 """A row's options, applied to its logits: logit bias, penalties, a logits processor and the mask, in that order."""
 
 import math
-import threading
 from collections import Counter
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from row import Row
+from row.callbacks import run_processor
 from sample.device import upload
 
 HUGE = 1e30  # as good as infinite, but within float32
@@ -26,15 +26,7 @@ def adjust(row: Row, scores: Tensor) -> None:
         penalties = [request.presence_penalty + request.frequency_penalty * count for count in counts.values()]
         scores[upload([*counts], scores)] -= upload(penalties, scores)
     if request.logits_processor:
-        try:
-            processed = request.logits_processor(row, scores)
-            if not isinstance(processed, Tensor) or processed.shape != scores.shape:
-                raise ValueError(f"logits_processor must return a tensor of the shape that it gets, ({len(scores)},)")
-            scores.copy_(processed)
-        except BaseException as error:  # it is raised to this row's caller, and to no other in the batch
-            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
-                raise
-            row.error, row.raised = repr(error), error
+        run_processor(row, request.logits_processor, scores)
     vocabulary = len(row.tokenizer.token_bytes)
     if vocabulary < scores.shape[0]:  # an output head is often padded to a round size
         scores[vocabulary:].fill_(-math.inf)

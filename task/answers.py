@@ -1,6 +1,7 @@
 """From the text of a JSON answer to its value. A success has passed the checks that no grammar can make."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from request import Result
@@ -15,8 +16,8 @@ def with_value(result: Result, schema: Any) -> Result:
         value = json.loads(result.text, object_pairs_hook=without_repeats)
         parsed = validated(schema, result.text) if is_python_type(schema) else None
     except (ValueError, RecursionError) as error:
-        cause, prompt = f"{error}; the model wrote {result.text!r:.200}", result.prompt_ids
-        return Result(result.index, result.sample, None, "error", prompt, [], len(prompt), error=cause)
+        # It keeps its tokens and log-probabilities, from which a trainer learns what not to write.
+        return replace(result, text=None, finish_reason="error", error=f"{error}; the model wrote {result.text!r:.200}")
     if result.finish_reason == "stop":  # otherwise its ending is not the model's
         result.json, result.parsed = value, parsed
     return result

@@ -102,7 +102,8 @@ class BeamSearch(Task):
         count = per_beam * request.num_beams * (WIDER if request.constraint else 1)
         best = (totals + noise).topk(min(count, len(totals))).indices
         beams, tokens = best // V, best % V
-        columns = torch.stack([totals[best], beams.float(), tokens.float(), logprobs.flatten()[best]], dim=1)
+        chosen = logprobs.flatten()[best]
+        columns = torch.stack([totals[best], beams.float(), tokens.float(), torch.zeros_like(chosen), chosen], dim=1)
         no_tokens = tokens.new_empty(len(self.rows), 0)
         return torch.cat([columns, logprob_table(self.rows, logits, no_tokens)[beams]], dim=1)
 

@@ -21,6 +21,7 @@ class Prompt:
 def encode_prompt(request: Request, tokenizer: Tokenizer, config: Config) -> Prompt:
     if request.error is not None:
         raise ValueError(request.error)
+    request = with_layers(request, config)
     if request.prompt_ids is None and request.messages is None and not isinstance(request.prompt, str):
         raise ValueError(f"prompt must be text, not {type(request.prompt).__name__}")
     if request.prompt_ids is None and (request.messages is not None or request.chat or request.system is not None):
@@ -36,6 +37,19 @@ def encode_prompt(request: Request, tokenizer: Tokenizer, config: Config) -> Pro
     if (highest := max(prompt.ids)) >= config.vocab_size:
         raise ValueError(f"the prompt holds token {highest}, but the model knows only {config.vocab_size} tokens")
     return prompt
+
+
+def with_layers(request: Request, config: Config) -> Request:
+    """The request with its hooks' layers counted from 0. A negative one counts from the end, as in a list."""
+    if not request.hooks:
+        return request
+    n = config.n_layers
+    if outside := [layer for layer in request.hooks if not -n <= layer < n]:
+        raise ValueError(f"hooks names layer {outside[0]}, but the model's layers are 0 to {n - 1}")
+    hooks = {int(layer) % n: hook for layer, hook in request.hooks.items()}
+    if len(hooks) < len(request.hooks):
+        raise ValueError("hooks names one layer twice, from the start and from the end")
+    return replace(request, hooks=hooks)
 
 
 def chat_prompt(request: Request, tokenizer: Tokenizer, config: Config) -> Prompt:

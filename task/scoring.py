@@ -29,8 +29,6 @@ def scoring_row(request: Request, tokenizer: Tokenizer, config: Config, ids: lis
 def score_tasks(requests: list[Request], continuations: Any, tokenizer: Tokenizer, config: Config) -> list[Task]:
     """A task for each pair. Pairs that begin alike become neighbours, and so share the work."""
     continuations = list(as_many(continuations))
-    if continuations and all(isinstance(token, int) for token in continuations):  # one continuation alone, as ids
-        continuations = [continuations]
     if len(requests) != len(continuations):
         raise ValueError(f"{len(requests)} prompts and {len(continuations)} continuations do not make pairs")
     tasks = [score_task(*pair, tokenizer, config) for pair in zip(requests, continuations, strict=True)]

@@ -8,6 +8,7 @@ from model import Config
 from report import warn_of_options, warn_once
 from request import Request, as_many, make_request, near_miss, whole
 from row import Row
+from row.callbacks import as_row_processor
 from row.tokens import sharing
 from sample import HUGE
 from task.beams import Beam, BeamSearch
@@ -30,7 +31,7 @@ def read_requests(prompts: Any, defaults: Request, tokenizer: Tokenizer, said: s
                 warn_once(f"the key {key!r} is not an option, so it is kept as data; did you mean {meant!r}?", said)
         return request
 
-    return (read(index, prompt) for index, prompt in enumerate(as_many(prompts)))
+    return (read(index, prompt) for index, prompt in enumerate(as_many(prompts, defaults.template)))
 
 
 def check_job(defaults: Request, tokenizer: Tokenizer) -> None:
@@ -51,6 +52,8 @@ def check_batch_size(batch_size: int | None) -> int | None:
 
 def start_task(request: Request, tokenizer: Tokenizer, config: Config) -> Task:
     """Bad input raises nothing here: it gives rows that have failed already."""
+    if request.logits_processor is not None:
+        request = replace(request, logits_processor=as_row_processor(request.logits_processor))
     try:
         prompt = encode_prompt(for_vocabulary(request, tokenizer, config), tokenizer, config)
         if prompt.request.max_reasoning_tokens is not None and prompt.request.reasoning_end is None:

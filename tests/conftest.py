@@ -5,13 +5,23 @@ They are on the CPU, or where `pytest --device cuda` says.
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import tiny as tiny_module
+import torch
 from tiny import save_tiny
 
-from checkpoint import find_checkpoint, load_model, parse_devices
 from tokenizer import load_tokenizer
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class RootIsNoPackage:
+    """For its __init__.py, pytest would import the checkout under its folder's name, which may be any text."""
+
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path) if path.resolve() == ROOT else None
 
 
 def pytest_addoption(parser):
@@ -19,11 +29,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(RootIsNoPackage())  # a conftest's own hooks do not reach the folder above it
     config.addinivalue_line("markers", "cpu: is about the CPU's own code, so --device skips it")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
     try:
-        [device] = parse_devices(config.getoption("--device"))
-    except ValueError as error:
+        device = torch.empty(0, device=config.getoption("--device")).device
+    except (RuntimeError, AssertionError) as error:
         raise pytest.UsageError(f"--device takes one device: {error}") from None
     tiny_module.DEVICE = str(device)
     if device.type == "cpu":  # so that what is loaded without a device, or by a child process, is on the CPU too
@@ -41,6 +52,8 @@ def pytest_collection_modifyitems(items):
 
 
 def load_pair(name):
+    from checkpoint import find_checkpoint, load_model  # not at the top: tests/root/ runs without the folders
+
     folder = find_checkpoint(name)
     return load_model(folder, tiny_module.DEVICE, "float32"), load_tokenizer(folder)
 

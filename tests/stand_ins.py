@@ -24,7 +24,8 @@ spec.loader.exec_module(sys.modules["nanobatch"])
 
 
 def replace_load(monkeypatch, load):
-    monkeypatch.setattr("generate.load", load)
+    monkeypatch.setattr("library.load", load)
+    monkeypatch.setattr("library.command.load", load)
 
 
 def real_models(request):
@@ -32,7 +33,7 @@ def real_models(request):
     return lambda name, *args, **kwargs: request.getfixturevalue(FIXTURES[name])
 
 
-def load_stand_in(name, device=None, dtype=None, quantize=None):
+def load_stand_in(name, device=None, dtype=None, quantize=None, **options):
     """A narrow random network with a real model's tokenizer and context. Other names get SmolLM2's."""
     if quantize is not None:
         quantizer(quantize)  # refuses an unknown kind
