@@ -9,6 +9,7 @@ of a pair, truncation and decoding follow the harness's rules here, and not thos
 import hashlib
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -89,7 +90,11 @@ class NanobatchLM(TemplateLM):  # type: ignore[misc]
         self.add_bos_token, self.own_prefix_id = add_bos_token, prefix_token_id
         if enable_thinking and think_end_token is None:
             raise ValueError("enable_thinking needs think_end_token, or the reasoning would be taken for the answer")
-        self.think_end_token = think_end_token
+        self.think_end_token, self.enable_thinking = think_end_token, enable_thinking
+        if isinstance(think_end_token, int) or str(think_end_token).isdigit():
+            self.think_end_token = int(str(think_end_token))
+        elif think_end_token in self.tokenizer.control_ids:  # by its id, as a special token leaves no trace in the text
+            self.think_end_token = self.tokenizer.control_ids[think_end_token]
         self.template_args = dict(chat_template_args or {})
         if enable_thinking is not None:
             self.template_args["enable_thinking"] = enable_thinking
@@ -148,6 +153,12 @@ class NanobatchLM(TemplateLM):  # type: ignore[misc]
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         """TemplateLM's `loglikelihood` splits each pair of texts into tokens, and calls this."""
+        if self.enable_thinking:
+            raise ValueError("with enable_thinking, choices would be scored as reasoning; use it on generative tasks")
+        if any(self.opens_reasoning(context) for (context, _), _, _ in requests):
+            log.warning(
+                "Contexts end where the reasoning begins, so choices are scored as reasoning. See enable_thinking."
+            )
         for (context, continuation), _, given in requests:
             if continuation and not given:  # a score of 0 would make it the likeliest choice
                 raise ValueError(f"{continuation!r} has no token of its own after {context[-40:]!r}; add a space")
@@ -186,16 +197,22 @@ class NanobatchLM(TemplateLM):  # type: ignore[misc]
                 request = replace(request, stop=[stop for stop in request.stops if stop in self.tokenizer.control_ids])
             return start_task(request, self.tokenizer, self.model.config)
 
-        texts = [""] * len(requests)
+        texts, troubles = [""] * len(requests), Counter[str | None]()
         for result in self.run(start, contexts, "Running generate_until requests", disable_tqdm):
-            texts[result.index] = self.answer(result, asked[result.index].stops)
-            self.cache_hook.add_partial("generate_until", requests[result.index].args, texts[result.index])
+            args = requests[result.index].args
+            texts[result.index], trouble = self.answer(args[0], result, asked[result.index].stops)
+            troubles[trouble] += 1
+            self.cache_hook.add_partial("generate_until", args, texts[result.index])
+        for trouble in filter(None, troubles):
+            log.warning(f"{troubles[trouble]} of {len(requests)} texts {trouble}.")
         return texts
 
     def read_gen_kwargs(self, gen_kwargs: dict[str, Any], seed: int) -> Request:
         """A task's `until`, `max_gen_toks` and `do_sample` become our options. Any other key has to be one already."""
         options = normalize_gen_kwargs(gen_kwargs)
         del options["do_sample"]  # the temperature says as much by now
+        if not options.get("temperature"):  # a greedy task may carry any value for these, as transformers skips them
+            options = {name: value for name, value in options.items() if name not in ("top_k", "top_p", "min_p")}
         stops = [stop for stop in options.pop("until") if stop]
         limit = options.pop("max_gen_toks")
         if limit >= self.max_length:
@@ -205,15 +222,35 @@ class NanobatchLM(TemplateLM):  # type: ignore[misc]
             raise ValueError("a request has one answer, so n must be 1; a task asks for several with `repeats`")
         return request
 
-    def answer(self, result: Result, stops: list[str]) -> str:
-        """Decoded as transformers does it, which drops the space at the start of a SentencePiece text."""
+    def answer(self, context: str, result: Result, stops: list[str]) -> tuple[str, str | None]:
+        """The text to grade, and what to warn of. As in transformers, a SentencePiece text loses its first space."""
         if result.reasoning is not None:  # asked for with our own option, reasoning_end
-            return (result.text or "").lstrip()
+            return (result.text or "").lstrip(), None
         ids, marker = [token for token in result.token_ids if token not in self.tokenizer.eos_ids], self.think_end_token
-        if isinstance(marker, int):  # by its id, as a special token leaves no trace in the text
+        decode, trouble = self.tokenizer.splitter.decode, None
+        if marker is not None:
+            opening, end = self.think_tags
+            spelled = decode(ids, skip_special_tokens=False)
+            if end not in spelled and (self.opens_reasoning(context) or (opening != end and opening in spelled)):
+                return "", "ended inside their reasoning, so their answers are empty; raise max_gen_toks"
+            if end not in spelled and not context.rstrip().endswith(end):
+                trouble = "lack think_end_token, so any reasoning in them is graded too"
+        if isinstance(marker, int):
             after = max((at + 1 for at, token in enumerate(ids) if token == marker), default=0)
-            return str(postprocess_generated_text(self.tokenizer.splitter.decode(ids[after:]).lstrip(), stops, None))
-        return str(postprocess_generated_text(self.tokenizer.splitter.decode(ids), stops, marker))
+            return postprocess_generated_text(decode(ids[after:]).lstrip(), stops, None), trouble
+        return postprocess_generated_text(decode(ids), stops, marker), trouble
+
+    @property
+    def think_tags(self) -> tuple[str, str]:
+        """The text before and after reasoning. They are the same where the marker is no closing tag."""
+        end = self.think_end_token or "</think>"
+        if isinstance(end, int):
+            end = str(self.tokenizer.splitter.decode([end], skip_special_tokens=False))
+        return end.replace("/", "", 1), end
+
+    def opens_reasoning(self, context: str) -> bool:
+        opening, end = self.think_tags
+        return opening != end and context.rstrip().endswith(opening)
 
     # -------------------------------------------------------------------------------------------------- the engine
 

@@ -118,11 +118,39 @@ def test_a_special_token_stops_when_a_task_names_it(tiny):
     assert lm.generate_until(asking(("a", gen_kwargs), ("a", gen_kwargs | {"until": [PAD]}))) == ["yes no", "yes"]
 
 
-@pytest.mark.parametrize("marker", ["</think>", PAD_ID])
+@pytest.mark.parametrize("marker", ["</think>", PAD_ID, str(PAD_ID), PAD])
 def test_stop_strings_wait_for_the_end_of_the_reasoning(tiny, marker):
     lm = NanobatchLM(*tiny, think_end_token=marker)
-    ids = lm.tok_encode(f"a.b{PAD if marker == PAD_ID else marker}\n yes.no")
+    ids = lm.tok_encode(f"a.b{marker if marker == '</think>' else PAD}\n yes.no")
     assert lm.generate_until(asking(("a", scripted(lm, ids) | {"until": ["."]}))) == ["yes"]
+
+
+@pytest.mark.parametrize(
+    ("context", "written", "answer", "warning"),
+    [
+        ("a", "<think>3 or 5", "", "1 of 1 texts ended inside their reasoning"),
+        ("a<think>\n", "3 or 5", "", "1 of 1 texts ended inside their reasoning"),
+        ("a", "4", "4", "1 of 1 texts lack think_end_token"),
+        ("a<think></think>\n", "4", "4", ""),
+    ],
+)
+def test_reasoning_without_an_end_is_no_answer(tiny, caplog, context, written, answer, warning):
+    lm = NanobatchLM(*tiny, think_end_token="</think>")
+    assert lm.generate_until(asking((context, scripted(lm, lm.tok_encode(written))))) == [answer]
+    assert warning in caplog.text and bool(warning) == ("texts" in caplog.text)
+
+
+def test_choices_are_not_silently_scored_as_reasoning(tiny, caplog):
+    with pytest.raises(ValueError, match="enable_thinking"):
+        NanobatchLM(*tiny, enable_thinking=True, think_end_token="</think>").loglikelihood(asking(("a", " yes")))
+    NanobatchLM(*tiny).loglikelihood(asking(("a<think>\n", "yes")))
+    assert "scored as reasoning" in caplog.text
+
+
+def test_a_greedy_task_skips_the_settings_for_sampling(tiny):
+    greedy = {"max_gen_toks": 4, "do_sample": False}
+    first, second = NanobatchLM(*tiny).generate_until(asking(("a", greedy), ("a", greedy | {"top_p": 0, "top_k": 0.0})))
+    assert first == second
 
 
 def test_samples_differ_and_follow_the_harness_seed(tiny):
