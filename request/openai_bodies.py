@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from request.options import ALIASES
-from request.reading import job_defaults, near_miss
+from request.options import ALIASES, Request
+from request.reading import job_defaults, make_request, near_miss
 from request.rules import SWITCH, TEXT, Rule, number, whole
 from request.spellings import LACKING, OPTION_KEYS, is_lacking
 
@@ -31,8 +31,8 @@ RANGES = {  # where OpenAI's are narrower than ours
     "presence_penalty": PENALTY,
     "frequency_penalty": PENALTY,
     "n": whole(1, MAX_N),
-    "num_beams": whole(1, MAX_N),
 }
+LIMITS = {"n": MAX_N, "num_beams": MAX_N, "logprobs": MAX_TOP_LOGPROBS}
 OBJECT = Rule(dict, "an object", lambda value: isinstance(value, dict))
 LIST = Rule(list, "a list", lambda value: isinstance(value, list))
 
@@ -63,6 +63,10 @@ class Call:
     @property
     def scores_prompt(self) -> bool:
         return self.echo and self.logprobs is not None
+
+    def request(self, prompt: Json, index: int, defaults: Request) -> Request:
+        """One of `prompts`, ready for the engine."""
+        return make_request(prompt, index, defaults)
 
 
 def read_body(url: str, body: Any, preset: Collection[str] = ()) -> Call:
@@ -111,14 +115,18 @@ def read_options(fields: Json) -> Json:
     except ValueError as error:
         blamed = next((word for word in re.findall(r"\w+", str(error)) if word in fields), None)
         raise Refusal(str(error), blamed) from None
-    check_stops(request.stops)
+    check_limits(request)
     if request.stops and request.constraint:
         raise Refusal("stop does not go with a format or a forced tool call, which decides where the text ends", "stop")
     return fields
 
 
-def check_stops(stops: list[str]) -> None:
-    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+def check_limits(request: Request) -> None:
+    """These hold on every route, however an option was spelled."""
+    for name, most in LIMITS.items():
+        if (getattr(request, name) or 0) > most:
+            raise Refusal(f"{name} may be {most} at most, not {getattr(request, name)}", name)
+    if len(request.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in request.stops):
         raise Refusal(f"stop may hold {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters at most", "stop")
 
 

@@ -17,6 +17,23 @@ UNLIKELY = -9999.0  # OpenAI's log-probability for the impossible; JSON has no i
 EXTRAS = ("score", "choice_probs", "prompt_tokens_cut")  # what our own options add to a choice
 
 
+class Decoded:
+    """The text of a growing list of tokens, and the character in which each starts. A stream decodes each only once."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self.text = tokenizer, ""
+        self.starts: list[int] = []
+        self.decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def update(self, ids: list[int]) -> None:
+        pieces, at = [], len(self.text)
+        for token in ids[len(self.starts) :]:
+            self.starts.append(at)
+            pieces.append(self.decoder.decode(bytes_of(token, self.tokenizer)))
+            at += len(pieces[-1])
+        self.text += "".join(pieces)
+
+
 def reply_body(
     call: Call, results: list[list[Result]], model: str, tokenizer: Tokenizer, scored: Sequence[Result] = ()
 ) -> Json:
@@ -30,10 +47,11 @@ def reply_body(
         if call.keep_best:
             samples = sorted(samples, key=lambda r: -sum(r.logprobs or []) / (r.completion_tokens or 1))
         for result in samples[: call.keep_best]:
+            decoded = Decoded(tokenizer)
             if call.chat:
-                choice = {"message": message(call, result), "logprobs": chat_logprobs(call, result, tokenizer)}
+                choice = {"message": message(call, result), "logprobs": chat_logprobs(call, result, decoded)}
             else:
-                choice = completion(call, place, result, tokenizer, scored, first=True)
+                choice = completion(call, place, result, decoded, scored, first=True)
             choices.append({"index": len(choices)} | choice | ending(call, result))
     return heading(call, model) | {"choices": choices, "usage": usage(results)}
 
@@ -93,21 +111,21 @@ def tool_calls(result: Result) -> list[Json]:
     return [{"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": one} for one in functions]
 
 
-def chat_logprobs(call: Call, result: Result, tokenizer: Tokenizer, start: int = 0) -> Json | None:
+def chat_logprobs(call: Call, result: Result, decoded: Decoded, start: int = 0) -> Json | None:
     """From token `start` on. A chat reports the tokens of its message, and so neither EOS nor a stop string."""
     if call.logprobs is None:
         return None
 
     def entry(token: int, logprob: float) -> Json:
-        piece = tokenizer.token_bytes[token] if token < len(tokenizer.token_bytes) else b""
-        return {"token": spelling(token, tokenizer), "logprob": max(logprob, UNLIKELY), "bytes": list(piece) or None}
+        name, piece = spelling(token, decoded.tokenizer), bytes_of(token, decoded.tokenizer)
+        return {"token": name, "logprob": max(logprob, UNLIKELY), "bytes": list(piece) or None}
 
     count = len(result.token_ids)
     if result.finish_reason != "length":
-        text = result.text or ""
-        whole = tokenizer.decode(result.token_ids)
+        decoded.update(result.token_ids)
+        text, whole = result.text or "", decoded.text + decoded.decoder.getstate()[0].decode(errors="replace")
         end = (whole.rfind(text) if result.reasoning else whole.find(text)) + len(text)
-        count = bisect_left(offsets(result.token_ids, tokenizer), end)
+        count = bisect_left(decoded.starts, end)
     content = [
         entry(token, logprob) | {"top_logprobs": [entry(other["id"], other["logprob"]) for other in top]}
         for token, logprob, top in scores(result, start, count)
@@ -119,11 +137,11 @@ def chat_logprobs(call: Call, result: Result, tokenizer: Tokenizer, start: int =
 
 
 def completion(
-    call: Call, place: int, result: Result, tokenizer: Tokenizer, scored: Sequence[Result], first: bool, start: int = 0
+    call: Call, place: int, result: Result, decoded: Decoded, scored: Sequence[Result], first: bool, start: int = 0
 ) -> Json:
     """The text of prompt `place`'s result, and log-probabilities from token `start` on. The `first` part may echo."""
     choice: Json = {"text": result.text, "logprobs": None} | reasoning(result)
-    given = call.prompts[place].get("prompt")
+    given, tokenizer = call.prompts[place].get("prompt"), decoded.tokenizer
     if call.echo and first:
         choice["text"] = (tokenizer.decode(result.prompt_ids) if given is None else given) + choice["text"]
     if call.logprobs is None:
@@ -133,7 +151,8 @@ def completion(
     if call.echo and first:  # nothing predicts the first token
         entries, start = [(result.prompt_ids[0], None, []), *scores(scored[place]), *entries], 0
     added_space = bool(given) and not str(given).startswith(" ") and tokenizer.decode(result.prompt_ids[:2])[:1] == " "
-    places = offsets([*result.prompt_ids, *result.token_ids], tokenizer)[start : start + len(entries)]
+    decoded.update([*result.prompt_ids, *result.token_ids])
+    places = decoded.starts[start : start + len(entries)]
 
     def likeliest(token: int, logprob: float, top: list[Json]) -> Json:
         """With the token itself. Where two are spelled alike, the likelier stays."""
@@ -162,17 +181,12 @@ def scores(result: Result, start: int = 0, end: int | None = None) -> list[tuple
 
 def spelling(token: int, tokenizer: Tokenizer) -> str:
     """A special token has its name, and part of a character is written as OpenAI does: bytes:\\xe2\\x80."""
-    piece = tokenizer.token_bytes[token] if token < len(tokenizer.token_bytes) else b""
+    piece = bytes_of(token, tokenizer)
     try:
         return piece.decode() or tokenizer.splitter.id_to_token(token) or ""
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def offsets(ids: Sequence[int], tokenizer: Tokenizer) -> list[int]:
-    """In which character of the decoded text each token starts."""
-    decoder, starts, at = codecs.getincrementaldecoder("utf-8")(errors="replace"), [], 0
-    for token in ids:
-        starts.append(at)
-        at += len(decoder.decode(tokenizer.token_bytes[token] if token < len(tokenizer.token_bytes) else b""))
-    return starts
+def bytes_of(token: int, tokenizer: Tokenizer) -> bytes:
+    return tokenizer.token_bytes[token] if token < len(tokenizer.token_bytes) else b""  # a model may have spare ids

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -15,15 +15,24 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from engine import Engine
-from request import Request, Result
-from request.openai_bodies import CHAT, COMPLETIONS, Call, Json, Refusal, check_stops, read_body
+from request import Request, Result, job_defaults, make_request
+from request.openai_bodies import CHAT, COMPLETIONS, Call, Json, Refusal, check_limits, read_body
 from request.openai_replies import error_body, refuse_failed, reply_body
-from serve.guards import KeyGuard, json_response, read_json, refused, unless_client_leaves
+from serve.guards import (
+    KeyGuard,
+    StalledClient,
+    json_response,
+    read_json,
+    refused,
+    send_with_timeout,
+    unless_client_leaves,
+)
 from serve.streams import Stream, send_events
 from task import Task, scoring_row
 
 MAX_BODY = 2**20  # bytes: about 250,000 tokens
 MAX_QUEUE = 1024  # rows, running or waiting
+ROUTES = f"This server has POST {CHAT}, POST {COMPLETIONS} and GET /v1/models; set your client to chat completions"
 
 
 def make_app(
@@ -57,7 +66,7 @@ def make_app(
 
     @app.exception_handler(HTTPException)
     async def no_route(request: HttpRequest, error: HTTPException) -> Response:
-        message = f"{request.method} {request.url.path}: {error.detail}"
+        message = f"{request.method} {request.url.path}: {error.detail}. {ROUTES}"
         return json_response(error_body(Refusal(message, status=error.status_code)), error.status_code, error.headers)
 
     if api_key is not None:
@@ -73,11 +82,17 @@ class Service:
         self.queued = 0  # rows
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(StalledClient):
+            await self.respond(scope, receive, partial(send_with_timeout, send))
+
+    async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         url = next((url for url in (CHAT, COMPLETIONS) if scope["path"].endswith(url)), None)
         try:
             body = await read_json(HttpRequest(scope, receive), self.max_body)
             answer = self.answer_row(body) if url is None else self.answer(read_body(url, body), send)
             response = await unless_client_leaves(answer, receive)
+        except StalledClient:
+            raise
         except Exception as error:
             refusal = as_refusal(error)
             response = refused(refusal) if url else json_response({"error": str(refusal)}, refusal.status)
@@ -87,10 +102,11 @@ class Service:
     async def answer(self, call: Call, send: Send) -> Response | None:
         """The reply; or None, once it has been streamed."""
         self.check_name(call.model)
-        with self.room_for(call.prompts):
+        rows = len(call.prompts) * rows_of(call.request(call.prompts[0], 0, job_defaults()))  # they share their options
+        with self.room_for(rows):
             tasks = []
             for prompt in call.prompts:  # all are checked before any runs, and before a stream says 200
-                tasks.append(task := await self.engine.astart(prompt))
+                tasks.append(task := await self.engine.astart(call.request(prompt, 0, job_defaults())))
                 refuse_failed(call, task.results() if task.done else [])
                 await asyncio.sleep(0)  # a long list holds up nobody
             call.warnings = list(dict.fromkeys(note for task in tasks for note in task.request.notes))
@@ -106,10 +122,11 @@ class Service:
 
     async def answer_row(self, prompt: Any) -> Response:
         """POST /: a row in, and its results out, in nanobatch's own words."""
-        with self.room_for([prompt] if isinstance(prompt, dict) else [{}]):
-            task = await self.engine.astart(prompt, chat=self.engine.tokenizer.has_chat_template)
-            check_stops([] if task.done else task.request.stops)
-            results = await self.engine.arun_task(task)
+        chat = self.engine.tokenizer.has_chat_template
+        request = make_request(prompt, 0, job_defaults(chat=chat))
+        check_limits(request)
+        with self.room_for(rows_of(request)):
+            results = await self.engine.agenerate(prompt, chat=chat)
         if results[0].error:
             raise Refusal(results[0].error)
         return json_response({"results": [asdict(result) for result in results]})
@@ -135,8 +152,7 @@ class Service:
             )
 
     @contextmanager
-    def room_for(self, prompts: list[Json]) -> Iterator[None]:
-        rows = len(prompts) * rows_of(prompts[0])  # they share their options
+    def room_for(self, rows: int) -> Iterator[None]:
         if rows > self.max_queue:
             raise Refusal(f"this request has {rows} rows, and the whole queue holds {self.max_queue}; split it up")
         if self.queued + rows > self.max_queue:
@@ -148,10 +164,9 @@ class Service:
             self.queued -= rows
 
 
-def rows_of(prompt: Mapping[str, Any]) -> int:
-    ranked = prompt.get("choices") if prompt.get("rank_choices") else None
-    counts = (1, prompt.get("n"), prompt.get("num_beams"), len(ranked) if isinstance(ranked, list) else None)
-    return max(count for count in counts if isinstance(count, int))
+def rows_of(request: Request) -> int:
+    ranked = request.choices if request.rank_choices else None
+    return max(request.n, request.num_beams, len(ranked or []))
 
 
 def as_refusal(error: Exception) -> Refusal:

@@ -51,6 +51,7 @@ def serve(flags: argparse.Namespace, load: Load) -> int:
     import uvicorn
 
     from serve.app import make_app
+    from serve.connection import Connection
 
     with bound_socket(flags.host, flags.port) as listener:  # first, as loading may take minutes
         host, port = listener.getsockname()[:2]
@@ -61,7 +62,8 @@ def serve(flags: argparse.Namespace, load: Load) -> int:
             name = flags.served_model_name or flags.model
             app = make_app(engine, name, flags.api_key, flags.max_body, flags.max_queue)
             # An idle connection stays open for longer than clients keep theirs, so none is closed under a request.
-            server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, timeout_keep_alive=75))
+            config = uvicorn.Config(app, http=Connection, log_level="warning", access_log=False, timeout_keep_alive=75)
+            server = uvicorn.Server(config)
             # uvicorn finishes the running requests, and then raises the signal again, which would kill the process.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, server.handle_exit)

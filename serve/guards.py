@@ -1,4 +1,4 @@
-"""The server's dealings with HTTP itself: the key, the size of a body, and clients that leave."""
+"""The server's dealings with HTTP itself: the key, the size of a body, and clients that leave or stall."""
 
 import asyncio
 import json
@@ -8,14 +8,17 @@ from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from request.openai_bodies import Refusal
 from request.openai_replies import error_body
 
 T = TypeVar("T")
 
-BODY_SECONDS = 30  # or one silent client could keep the server from ever stopping
+# Without timeouts, one silent client could hold its rows for good, and keep the server from stopping.
+BODY_SECONDS = 30  # to send its request
+READ_SECONDS = 30  # to read one piece of the reply
+PIECE = 2**16  # bytes
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
@@ -61,6 +64,24 @@ async def read_json(request: Request, max_bytes: int) -> Any:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise Refusal(f"the body must be JSON: {error}") from None
+
+
+class StalledClient(Exception):
+    """The client has stopped reading, so not even an error can reach it."""
+
+
+async def send_with_timeout(send: Send, message: Message) -> None:
+    """`send` waits while the connection's buffer is full. A body goes in pieces, so a slow reader is no stalled one."""
+    body, pieces = message.get("body", b""), [message]
+    if len(body) > PIECE:
+        pieces = [{**message, "body": body[at : at + PIECE], "more_body": True} for at in range(0, len(body), PIECE)]
+        pieces[-1]["more_body"] = message.get("more_body", False)
+    try:
+        for piece in pieces:
+            async with asyncio.timeout(READ_SECONDS):
+                await send(piece)
+    except TimeoutError:
+        raise StalledClient from None
 
 
 async def unless_client_leaves(answer: Coroutine[Any, Any, T], receive: Receive) -> T | None:

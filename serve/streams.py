@@ -14,6 +14,7 @@ from engine import Engine
 from request import Result
 from request.openai_bodies import Call, Json, Refusal
 from request.openai_replies import (
+    Decoded,
     chat_logprobs,
     completion,
     ending,
@@ -23,6 +24,7 @@ from request.openai_replies import (
     tool_calls,
     usage,
 )
+from serve.guards import StalledClient
 from task import FullRow, Task
 
 # A chunk costs more than a token of a full batch does, on the same cores. So a row alone sends every token, and
@@ -34,6 +36,7 @@ PAUSE = 0.002
 class Sent:
     """How much of one choice the client has."""
 
+    decoded: Decoded
     begun: bool = False
     text: int = 0
     reasoning: int = 0
@@ -42,21 +45,25 @@ class Sent:
 
 class Stream:
     def __init__(self, call: Call, model: str, engine: Engine, scored: list[Result]) -> None:
-        self.call, self.engine, self.tokenizer, self.scored = call, engine, engine.tokenizer, scored
+        self.call, self.engine, self.scored = call, engine, scored
         self.heading = heading(call, model) | ({"usage": None} if call.include_usage else {})
-        self.sent: dict[int, Sent] = defaultdict(Sent)
+        self.sent: dict[int, Sent] = defaultdict(lambda: Sent(Decoded(engine.tokenizer)))
 
     async def chunks(self, tasks: list[Task], load: Callable[[], int]) -> AsyncGenerator[list[Json], None]:
         """Run the tasks, and give the chunks that are ready together. `load` counts the server's rows."""
         loop = asyncio.get_running_loop()
         news: asyncio.Queue[tuple[int, list[Result] | None]] = asyncio.Queue()  # a task's rows so far; None at its end
+        unread: set[int] = set()  # tasks with news in the queue. They add no more, so a slow client costs no memory
 
         def start(place: int, task: Task) -> asyncio.Future[list[Result]]:
             due = 0.0
 
             def watch() -> None:  # on the engine's thread
                 nonlocal due
-                if time.monotonic() >= due and (begun := [so_far(row) for row in task.rows if row.n_new]):
+                if place in unread or time.monotonic() < due:
+                    return
+                if begun := [so_far(row) for row in task.rows if row.n_new]:
+                    unread.add(place)
                     due = time.monotonic() + PAUSE * (load() - 1)
                     loop.call_soon_threadsafe(news.put_nowait, (place, begun))
 
@@ -67,45 +74,53 @@ class Stream:
 
         runs = [start(place, task) for place, task in enumerate(tasks)]
         try:
+            if self.call.chat:  # OpenAI's client files choices in the order in which they begin, whatever their index
+                role = {"role": "assistant", "content": None if self.call.calls_tools else ""}
+                yield [self.chunk(index, {"delta": role}) for index in range(tasks[0].request.n)]
             left = len(runs)
             while left:
                 place, results = await news.get()
+                unread.discard(place)
                 if results is None:
                     results, left = runs[place].result(), left - 1
                     refuse_failed(self.call, results)
                 first = place * tasks[place].request.n
-                choices = [choice for r in results for choice in self.choices(place, first + r.sample, r)]
-                yield [self.heading | {"choices": [choice]} for choice in choices]
+                yield [chunk for result in results for chunk in self.unsent(place, first + result.sample, result)]
             if self.call.include_usage:
                 yield [self.heading | {"choices": [], "usage": usage([run.result() for run in runs])}]
         finally:
             for run in runs:
                 run.cancel()
 
-    def choices(self, place: int, index: int, result: Result) -> Iterator[Json]:
-        """What the result holds beyond that which has been sent."""
-        call, sent, common = self.call, self.sent[index], {"index": index, "logprobs": None, "finish_reason": None}
+    def chunk(self, index: int, fields: Json) -> Json:
+        return self.heading | {"choices": [{"index": index, "logprobs": None, "finish_reason": None} | fields]}
+
+    def unsent(self, place: int, index: int, result: Result) -> Iterator[Json]:
+        """Chunks of what the result holds beyond that which has been sent."""
+        call, sent = self.call, self.sent[index]
         text, thought = (result.text or "")[sent.text :], (result.reasoning or "")[sent.reasoning :]
         if not (text or thought or result.finish_reason):
             return
         if call.chat:
-            if not sent.begun:
-                yield common | {"delta": {"role": "assistant", "content": None if call.calls_tools else ""}}
             calls = [{"index": i} | one for i, one in enumerate(tool_calls(result))] if call.calls_tools else []
             delta = {"reasoning": thought, "content": not calls and text, "tool_calls": calls}
             delta = {key: value for key, value in delta.items() if value}
-            logprobs = chat_logprobs(call, result, self.tokenizer, sent.logprobs)
+            logprobs = chat_logprobs(call, result, sent.decoded, sent.logprobs)
             count = len(logprobs["content"]) if logprobs else 0
             if delta or count:
-                yield common | {"delta": delta, "logprobs": logprobs}
+                yield self.chunk(index, {"delta": delta, "logprobs": logprobs})
         else:
             new = replace(result, text=text, reasoning=thought or None)
-            yield common | completion(call, place, new, self.tokenizer, self.scored, not sent.begun, sent.logprobs)
+            fields = completion(call, place, new, sent.decoded, self.scored, not sent.begun, sent.logprobs)
+            yield self.chunk(index, fields)
             count = len(result.logprobs or []) - sent.logprobs
-        self.sent[index] = Sent(True, sent.text + len(text), sent.reasoning + len(thought), sent.logprobs + count)
+        sent.begun = True
+        sent.text += len(text)
+        sent.reasoning += len(thought)
+        sent.logprobs += count
         if result.finish_reason:
             nothing: Json = {"delta": {}} if call.chat else {"text": ""}
-            yield common | nothing | ending(call, result)
+            yield self.chunk(index, nothing | ending(call, result))
 
 
 def so_far(row: FullRow) -> Result:
@@ -129,6 +144,8 @@ async def send_events(
             async for ready in chunks:
                 if ready:
                     await send({"type": "http.response.body", "body": events(ready), "more_body": True})
+    except StalledClient:
+        raise
     except Exception as error:
         last = events([error_body(as_refusal(error))])
     await send({"type": "http.response.body", "body": last})

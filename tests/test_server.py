@@ -1,5 +1,6 @@
 """The real `openai` client against a real server on this computer. The library itself is the oracle for texts."""
 
+import asyncio
 import json
 import re
 import shlex
@@ -12,6 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.client import HTTPConnection
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Literal
 
@@ -32,8 +34,10 @@ from engine import Engine
 from generate import generate, load, main
 from request.openai_bodies import read_body
 from request.spellings import OPTION_KEYS
+from serve import streams
 from serve.app import make_app
 from serve.command import bound_socket
+from serve.connection import Connection
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:deprecated")
 
@@ -68,13 +72,15 @@ def server(folder):
     pair = load(folder, device="cpu")
     with Engine(*pair, quiet=True) as engine, bound_socket("127.0.0.1", 0) as listener:
         app = make_app(engine, "org/tiny", KEY, max_body=100_000, max_queue=40)
-        running = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+        running = uvicorn.Server(uvicorn.Config(app, http=Connection, log_level="warning"))
         listener.listen()
         thread = threading.Thread(target=running.run, args=([listener],))
         thread.start()
         port = listener.getsockname()[1]
         with client_for(port) as client:
-            yield SimpleNamespace(pair=pair, engine=engine, port=port, client=client)
+            yield SimpleNamespace(
+                pair=pair, engine=engine, port=port, client=client, app=app, state=running.server_state
+            )
         running.should_exit = True
         thread.join()
 
@@ -221,8 +227,9 @@ def test_a_stream_sends_whole_characters_and_no_stop_string(server):
     *events, done, rest = text.split("\n\n")
     assert (status, done, rest) == (200, "data: [DONE]", "")
     *chunks, last = [ChatCompletionChunk.model_validate_json(event.removeprefix("data: ")) for event in events]
-    assert [chunk.choices[0].delta.content for chunk in chunks] == ["", "a", "🦆", "ENx", None]
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 4 + ["stop"]
+    texts = list(accumulate(chunk.choices[0].delta.content or "" for chunk in chunks))
+    assert set(texts) <= {"", "a", "a🦆", "a🦆ENx"} and texts[-1] == "a🦆ENx"  # a busy server joins some
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
     assert chunks[0].choices[0].delta.role == "assistant" and len({chunk.id for chunk in [*chunks, last]}) == 1
     assert (last.choices, last.usage.completion_tokens) == ([], 11)
 
@@ -266,6 +273,17 @@ def test_a_short_samples_text_does_not_wait_for_the_long_ones(server, monkeypatc
     firsts = {chunk.index: (place, chunk.text) for place, chunk in reversed(list(enumerate(chunks)))}
     assert {text[0] for _, text in firsts.values()} == {"1", "2"}
     assert max(place for place, _ in firsts.values()) < len(chunks) / 2
+
+
+def test_streamed_choices_begin_in_their_order(server):
+    """Here some hold their text back for long, as the start of a stop string."""
+    letters = dict.fromkeys(map(str, byte_by_byte(server.pair[1], "ab")), 100)
+    asked = {"model": "org/tiny", "messages": HI, "n": 8, "seed": 0, "max_tokens": 40, "stop": "a" * 99}
+    asked |= {"logit_bias": letters, "frequency_penalty": -2}
+    with server.client.chat.completions.stream(**asked) as stream:
+        streamed = stream.until_done().current_completion_snapshot.choices
+    whole = server.client.chat.completions.create(**asked).choices
+    assert [choice.message.content for choice in streamed] == [choice.message.content for choice in whole]
 
 
 def test_parse(server):
@@ -341,6 +359,23 @@ def test_the_root_takes_a_row(server):
         assert status == 400 and cause in body["error"]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n": 129},
+        {"num_beams": 129},
+        {"logprobs": 21},
+        {"logprobs": True, "top_logprobs": 21},
+        {"stop": "a" * 257, "max_new_tokens": 0},
+        {"guided_choice": list(map(str, range(41))), "rank_choices": True},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_the_root_keeps_to_the_limits(server, options):
+    status, body = fetch(server.port, "/", {"prompt": "Hi"} | options)
+    assert status == 400 and re.search("at most|queue holds", body["error"])
+
+
 def test_a_model_without_a_chat_template(tiny):
     with Engine(*tiny, quiet=True) as engine, TestClient(make_app(engine, "tiny")) as client:
         [result] = client.post("/", json={"prompt": "Hi", "max_new_tokens": 5}).json()["results"]
@@ -408,9 +443,9 @@ def test_bad_bodies_and_paths(server):
         assert fetch(server.port, CHAT, body)[0] == 400
     assert fetch(server.port, CHAT, "", **{"Content-Length": str(10**12)})[0] == 413  # without waiting for it
     assert fetch(server.port, CHAT, iter([b" " * 10_000] * 11))[0] == 413  # chunked
-    for path, status in (("/v1/embeddings", 404), (CHAT, 405)):
+    for path, status in (("/v1/responses", 404), ("/chat/completions", 404), (CHAT, 405)):
         got, body = fetch(server.port, path)
-        assert got == status and path in body["error"]["message"]
+        assert got == status and path in body["error"]["message"] and f"POST {CHAT}" in body["error"]["message"]
 
 
 def test_the_key_guards_all_but_health(server):
@@ -434,6 +469,41 @@ def test_a_full_queue_answers_at_once_and_a_client_that_leaves_frees_its_rows(se
         opened.set()
         until(lambda: rows_in(server.engine) == 0)
     assert len(steps) <= 3
+
+
+def test_a_stalled_reader_gets_no_pile_of_copies_and_loses_its_rows(tiny, monkeypatch):
+    body = {"prompt": "Hi", "max_tokens": 100, "ignore_eos": True, "stream": True}
+    messages, copies, so_far = [{"type": "http.request", "body": json.dumps(body).encode()}], [], streams.so_far
+    monkeypatch.setattr("serve.streams.so_far", lambda row: copies.append(row) or so_far(row))
+    monkeypatch.setattr("serve.guards.READ_SECONDS", 1)
+
+    async def receive():
+        return messages.pop() if messages else await asyncio.Future()
+
+    async def send(message):
+        if "body" in message:
+            await asyncio.Future()
+
+    with Engine(*tiny, quiet=True) as engine:
+        service = make_app(engine, "tiny").state.service
+        scope = {"type": "http", "path": COMPLETIONS, "headers": []}
+        asyncio.run(asyncio.wait_for(service(scope, receive, send), PATIENCE))
+    assert service.queued == 0 and len(copies) < 10
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_server_hangs_up_on_a_stalled_reader(server, monkeypatch, stream):
+    monkeypatch.setattr("serve.guards.READ_SECONDS", 0.2)
+    body = {"prompt": "é" * 200, "n": 40, "max_tokens": 0, "echo": True, "logprobs": 20, "stream": stream}
+    before, connection = set(server.state.connections), HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
+    connection.connect()
+    until(lambda: server.state.connections - before)
+    [own] = server.state.connections - before
+    own.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    connection.request("POST", COMPLETIONS, json.dumps(body), {"Authorization": f"Bearer {KEY}"})
+    until(lambda: own not in server.state.connections and server.app.state.service.queued == 0)
+    assert own.hang_up.when() < time.monotonic() and not own.hang_up.cancelled()
+    connection.close()
 
 
 def test_a_failed_step_is_an_error_and_the_server_goes_on(server):
