@@ -1,17 +1,18 @@
 """From a checkpoint, in a folder or on the Hub, to a Transformer with its weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from tqdm import tqdm
 
 from checkpoint.adapter import Adapter
 from checkpoint.devices import default_dtype, parse_devices, parse_dtype
 from checkpoint.files import ADAPTER_CONFIG, WEIGHT_FILES, read_config
 from checkpoint.hub import find_checkpoint, holds
 from checkpoint.weights import Weights, check_names, read_parameter, settle_ends
-from model import Transformer, WideRMSNorm
+from model import Config, Transformer, WideRMSNorm
 
 Convert = Callable[[nn.Linear], nn.Module]
 
@@ -34,7 +35,7 @@ def load_model(
     adapter: a PEFT LoRA to merge into the weights. `name` may be one too, and then its base model is looked up.
     """
     devices, dtype = parse_devices(device), None if dtype is None else parse_dtype(dtype)
-    return read_model(*locate(name, revision, adapter), devices, dtype, convert)
+    return read_model(Reader(*locate(name, revision, adapter), devices, dtype), convert)
 
 
 def locate(name: str | Path, revision: str | None, adapter: str | Path | None) -> tuple[Path, Adapter | None]:
@@ -60,47 +61,84 @@ def locate(name: str | Path, revision: str | None, adapter: str | Path | None) -
     return folder, lora
 
 
-@torch.inference_mode(False)  # parameters made in a caller's inference mode could never be trained
-def read_model(
-    folder: Path,
-    adapter: Adapter | None,
-    devices: list[torch.device],
-    dtype: torch.dtype | None,
-    convert: Convert | None,
-) -> Transformer:
-    raw, family, config = read_config(folder)
-    dtype = dtype or default_dtype(raw, family, devices[0])
-    weights = Weights(folder)
-    config = settle_ends(config, family, weights, adapter)
+class Reader:
+    """A model that has shapes but no weights yet, and the checkpoint that fills it a part at a time."""
 
+    def __init__(
+        self,
+        folder: Path,
+        adapter: Adapter | None,
+        devices: list[torch.device],
+        dtype: torch.dtype | None,
+        quiet: bool = False,
+    ) -> None:
+        self.folder, self.adapter, self.devices, self.quiet = folder, adapter, devices, quiet
+        raw, self.family, config = read_config(folder)
+        self.dtype = dtype or default_dtype(raw, self.family, devices[0])
+        self.model = self.open(config)
+
+    def open(self, config: Config) -> Transformer:
+        """The empty model, once it is known that the checkpoint has a tensor for each of its parameters."""
+        self.weights = Weights(self.folder)
+        model = empty_model(settle_ends(config, self.family, self.weights, self.adapter))
+        check_names(model, self.family, self.weights)
+        if self.adapter is not None:
+            self.adapter.check_fits(self.weights.places)
+        return model
+
+    def take(self, parameter: str) -> list[Tensor]:
+        """A parameter's rows, in one piece or several, in the file's dtype. They may still be mapped from the file."""
+        shape = self.model.get_parameter(parameter).shape
+        return read_parameter(self.weights, self.adapter, parameter, shape, self.family, self.model.config)
+
+    def fill(self, prefix: str, device: torch.device) -> None:
+        """Read those parameters of a module that are still empty."""
+        for path, module in self.model.get_submodule(prefix).named_modules(prefix=prefix):
+            dtype = torch.promote_types(self.dtype, torch.float32) if isinstance(module, WideRMSNorm) else self.dtype
+            for name, empty in list(module.named_parameters(recurse=False)):
+                if empty.is_meta:
+                    parts = self.take(f"{path}.{name}")
+                    # A copy, or the model would change if the file did.
+                    tensor = torch.empty(empty.shape, dtype=dtype, device=device)
+                    for rows, part in zip(tensor.split([len(part) for part in parts]), parts, strict=True):
+                        rows.copy_(part)
+                    setattr(module, name, nn.Parameter(tensor))
+
+    def fill_ends(self) -> None:
+        """All that lies outside the blocks."""
+        model = self.model
+        for prefix, module in model.named_children():
+            if module is model.head and model.config.tied and isinstance(module, nn.Linear):
+                model.head.weight = model.embed.weight
+            elif module is not model.blocks:
+                self.fill(prefix, self.devices[0])
+
+    def blocks(self) -> Iterator[tuple[str, nn.Module, torch.device]]:
+        """Each block with its name and its device, under a progress bar if this is a terminal."""
+        blocks = self.model.blocks
+        for layer, block in enumerate(tqdm(blocks, "loading", unit="block", leave=False, disable=self.quiet or None)):
+            yield f"blocks.{layer}", block, self.devices[layer * len(self.devices) // len(blocks)]
+
+
+def empty_model(config: Config) -> Transformer:
     with torch.device("meta"):  # shapes without memory: random weights would only be thrown away
-        model = Transformer(config)
-    check_names(model, family, weights)
-    if adapter is not None:
-        adapter.check_fits(weights.places)
+        return Transformer(config)
 
-    def fill(module: nn.Module, prefix: str, device: torch.device) -> None:
-        state = {}
-        for key, empty in module.state_dict().items():
-            tensor, wanted = read_parameter(weights, adapter, f"{prefix}.{key}", empty.shape, family, config), dtype
-            if isinstance(module.get_submodule(key.rpartition(".")[0]), WideRMSNorm):
-                wanted = torch.promote_types(dtype, torch.float32)
-            # What is mapped from a file is copied, or the model would change if the file did.
-            tensor = tensor.to(device, wanted, copy=weights.mapped, memory_format=torch.contiguous_format)
-            state[key] = tensor.contiguous()
-        module.load_state_dict(state, assign=True)
 
+@torch.inference_mode(False)  # parameters made in a caller's inference mode could never be trained
+def read_model(reader: Reader, convert: Convert | None = None) -> Transformer:
+    model = reader.model
     # The largest tensors go first, while there is most room for the copy that each needs in passing.
-    for prefix, module in model.named_children():
-        if module is not model.blocks and not (module is model.head and config.tied):
-            fill(module, prefix, devices[0])
-    if config.tied:
-        model.head.weight = model.embed.weight
-    for layer, block in enumerate(model.blocks):
-        fill(block, f"blocks.{layer}", devices[layer * len(devices) // config.n_layers])
+    reader.fill_ends()
+    for prefix, block, device in reader.blocks():
+        reader.fill(prefix, device)
         if convert is not None:
-            # A router is small, and to round it would send tokens to other experts.
-            for path in [path for path, module in block.named_modules() if isinstance(module, nn.Linear)]:
-                if path != "mlp.router":
-                    block.set_submodule(path, convert(block.get_submodule(path)))  # type: ignore[arg-type]
+            for path, linear in linears_of(block).items():
+                block.set_submodule(path, convert(linear))
     return model.eval()
+
+
+def linears_of(block: nn.Module) -> dict[str, nn.Linear]:
+    """All but a router, which is small, and which would send tokens to other experts if it were rounded."""
+    linears = {path: module for path, module in block.named_modules() if isinstance(module, nn.Linear)}
+    return {path: linear for path, linear in linears.items() if path != "mlp.router"}

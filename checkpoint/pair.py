@@ -14,7 +14,7 @@ from checkpoint.devices import parse_devices, parse_dtype
 from checkpoint.files import read_json
 from checkpoint.foreign import foreign_config, foreign_tokenizer, read_foreign
 from checkpoint.hub import TEMPLATES, TOKENIZER_FILES, find_checkpoint, holds
-from checkpoint.loading import Convert, locate, read_model
+from checkpoint.loading import Convert, Reader, locate, read_model
 from checkpoint.probe import bridge
 from model import Json, Transformer, Unsupported
 from report import warn
@@ -29,6 +29,7 @@ def load_pair(
     adapter: str | Path | None,
     tokenizer: Any,
     convert: Convert | None = None,
+    quiet: bool = False,
 ) -> tuple[Transformer, Tokenizer]:
     """A model that runs on transformers' modules is no Transformer, but stands in for one wherever we take one."""
     dtype = None if dtype is None else parse_dtype(dtype)
@@ -44,7 +45,7 @@ def load_pair(
     folder, lora = locate(name, revision, adapter)
     model: nn.Module
     try:
-        model = read_model(folder, lora, devices, dtype, convert)
+        model = read_model(Reader(folder, lora, devices, dtype, quiet), convert)
     except Unsupported as reason:
         config = foreign_config(folder, reason)
         if convert is not None or len(devices) > 1:

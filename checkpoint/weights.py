@@ -104,8 +104,11 @@ def stacked_rows(n_parts: int, shape: torch.Size, config: Config) -> list[int]:
 
 def read_parameter(
     weights: Weights, adapter: Adapter | None, parameter: str, shape: torch.Size, family: Family, config: Config
-) -> Tensor:
-    """Take one parameter's tensors out of the checkpoint, merge the adapter, and check them for model.py."""
+) -> list[Tensor]:
+    """Take one parameter's tensors out of the checkpoint, merge the adapter, and check them for model.py.
+
+    Those that are only stacked, such as q, k and v, stay apart, which saves a copy.
+    """
     names = stored_names(parameter, family)
     transposed = family.transposed and parameter.startswith("blocks.") and len(shape) == 2
     parts = []
@@ -120,4 +123,4 @@ def read_parameter(
         if part.shape != expected:
             raise ValueError(f"{name} in {origin} has shape {tuple(part.shape)}, not {expected}; {MISMATCH}")
         parts.append(part)
-    return arrange(parameter, parts, family, config)
+    return parts if len(parts) > 1 else [arrange(parameter, parts, family, config)]

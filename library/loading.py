@@ -20,6 +20,8 @@ def load(
     revision: str | None = None,
     adapter: str | Path | None = None,
     tokenizer: Any = None,
+    trainable: bool | None = None,
+    quiet: bool = False,
 ) -> tuple[Transformer, Tokenizer]:
     """A model and its tokenizer, from a Hugging Face name, a folder, or a transformers model that is in memory.
 
@@ -27,8 +29,12 @@ def load(
     tokenizer: one to use in place of the model's own. `save(model, tokenizer, folder)` is the way back.
     """
     if quantize is None:
-        return load_pair(name, device, dtype, revision, adapter, tokenizer)
-    from engine.quantize import quantize_head, quantizer
+        model, tokenizer = load_pair(name, device, dtype, revision, adapter, tokenizer, quiet=quiet)
+    else:
+        from engine.quantize import quantize_head, quantizer
 
-    model, tokenizer = load_pair(name, device, dtype, revision, adapter, tokenizer, convert=quantizer(quantize))
-    return quantize_head(model), tokenizer
+        model, tokenizer = load_pair(name, device, dtype, revision, adapter, tokenizer, quantizer(quantize), quiet)
+        quantize_head(model)
+    if trainable is False and not isinstance(name, nn.Module):
+        model.requires_grad_(False)
+    return model, tokenizer
