@@ -3,10 +3,8 @@
 A field is honoured, or refused by name. Our own options pass as extra fields, and are checked by their own rules.
 """
 
-import json
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -175,19 +173,7 @@ def read_chat(call: Call, fields: Json) -> list[Json]:
         if fields.pop("response_format", {"type": "text"}) != {"type": "text"} or "json_schema" in fields:
             raise Refusal("a forced tool call has no text for a format to shape; give only one", "tool_choice")
         call.calls_tools, fields["json_schema"] = True, schema
-    return [{"messages": [for_template(message) for message in messages]}]
-
-
-def for_template(message: Json) -> Json:
-    """Chat templates know the developer as the system, and take a call's arguments as an object, not as JSON text."""
-    message = message | {"role": "system"} if message.get("role") == "developer" else message
-    if message.get("tool_calls") and message.get("content") is None:  # as in our own reply, but templates need text
-        message = message | {"content": ""}
-    with suppress(TypeError, KeyError, ValueError, RecursionError):  # no calls, or odd ones for the template to judge
-        calls = [(call, json.loads(call["function"]["arguments"])) for call in message["tool_calls"]]
-        parsed = [call | {"function": call["function"] | {"arguments": arguments}} for call, arguments in calls]
-        return message | {"tool_calls": parsed}
-    return message
+    return [{"messages": messages}]
 
 
 def read_tools(fields: Json) -> Json | None:

@@ -8,13 +8,18 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from request import Result
 from row.sequence import Row
+from row.special import marker_ids
 from row.stops import stops_for, whole_characters
 from schema import Guide
 from tokenizer import Tokenizer
 
 SHARE = 0.75  # of a row's tokens, for its reasoning, unless max_reasoning_tokens says otherwise
+NEWLINES = 4  # so many after a tag such as </think> are no part of the answer
 
 
 @dataclass(eq=False)
@@ -24,10 +29,16 @@ class ReasoningRow(Row):
     budget: float = math.inf  # tokens of reasoning; no end to it where not even the marker would fit
     answer_guide: Guide | None = None
     answer_space: bool = False  # that guide lets a space come first
+    newlines_left: int = 0  # before the answer
 
     @property
     def marker(self) -> str:
         return self.request.reasoning_end or ""
+
+    @property
+    def after_tag(self) -> bool:
+        """A tag is followed by a blank line, as a marker such as "Answer:" is by a space."""
+        return self.marker.endswith((">", "]"))
 
     def begin(self, answer_guide: Guide | None, answer_space: bool) -> None:
         """Reserve the tokens for the marker and for a valid answer."""
@@ -46,6 +57,11 @@ class ReasoningRow(Row):
         self.check_budget()
 
     def append(self, token: int) -> None:
+        if self.newlines_left and token >= 0 and newline_tokens(self.tokenizer, self.newlines_left)[token]:
+            self.tokens.append(token)
+            self.newlines_left -= len(self.tokenizer.token_bytes[token])
+            return self.begin_answer()
+        self.newlines_left = 0
         if not self.thinking or token < 0:
             return super().append(token)
         piece = self.tokenizer.token_bytes[token]
@@ -54,11 +70,12 @@ class ReasoningRow(Row):
         at = thought.find(marker.encode(), max(0, len(self.thought) - len(marker.encode())))
         if at >= 0:
             rest = thought[at + len(marker.encode()) :] if piece else b""  # a token may reach into the answer
+            rest = rest.lstrip(b"\n") if self.after_tag else rest
             if (state := self.state_after(rest, token)) is None:
                 return self.close()
             self.write([token])
             self.answer(thought[:at], rest, state)
-        elif not piece and self.ends_with(token):
+        elif (not piece or token in self.tokenizer.control_names) and self.ends_with(token):
             return self.close() if self.budget < math.inf else super().append(token)
         else:
             self.write([token])
@@ -102,19 +119,38 @@ class ReasoningRow(Row):
         """Become an ordinary row, whose text so far is `written`."""
         self.thinking, self.thought, self.written, self.unhealed = False, thought, written, b""
         self.guide, self.state, self.strip_space = self.answer_guide, state, self.answer_space
-        if self.guide:
+        self.newlines_left = NEWLINES if self.after_tag and not written else 0
+        self.begin_answer()
+
+    def begin_answer(self) -> None:
+        """Write what the constraint forces, but first let the model write its blank line if there is room for one."""
+        if self.room <= len(super().stand_in()):
+            self.newlines_left = 0
+        if not self.guide:
+            self.check_stops(len(self.written))
+        elif not self.newlines_left:
             self.write_forced(self.guide)
-        else:
-            self.check_stops(len(written))
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        mask = super().allowed()
+        if mask is None or not self.newlines_left:
+            return mask
+        return mask | newline_tokens(self.tokenizer, self.newlines_left)
 
     def new_bytes(self) -> bytes:
         return b"" if self.thinking else super().new_bytes()
 
     def settled_reasoning(self) -> str:
+        opening = opening_tag(self.marker)
         if self.thinking and self.finish_reason is None:
-            end = stops_for(self.marker).partial(self.thought)
-            return self.tokenizer.control.sub("", whole_characters(self.thought[:end]))
-        return self.tokenizer.control.sub("", self.thought.decode(errors="replace"))
+            text = whole_characters(self.thought[: stops_for(self.marker).partial(self.thought)])
+            if opening and opening.startswith(text.lstrip("\n")):
+                return ""
+        else:
+            text = self.thought.decode(errors="replace")
+        if opening:  # the same text, whether the template or the model has written the tag
+            text = text.lstrip("\n").removeprefix(opening).lstrip("\n")
+        return self.tokenizer.control.sub("", text) if self.request.skip_special_tokens else text
 
     def result(self) -> Result:
         result = super().result()
@@ -122,8 +158,11 @@ class ReasoningRow(Row):
         return result
 
 
-@lru_cache(maxsize=256)
-def marker_ids(tokenizer: Tokenizer, marker: str) -> list[int]:
-    parts = re.split(f"({tokenizer.control.pattern})", marker)  # text, a control token, text, ...
-    spellings = ([tokenizer.control_ids[p]] if i % 2 else tokenizer.encode_continuation(p) for i, p in enumerate(parts))
-    return [token for spelling in spellings for token in spelling]
+def opening_tag(marker: str) -> str:
+    """<think> for </think>, and [THINK] for [/THINK]. Empty if the marker is no closing tag."""
+    return marker.replace("/", "", 1) if re.fullmatch(r"[<\[]\W?/.+[>\]]", marker) else ""
+
+
+@lru_cache(maxsize=64)
+def newline_tokens(tokenizer: Tokenizer, most: int) -> NDArray[np.bool_]:
+    return np.array([0 < len(piece) <= most and not piece.strip(b"\n") for piece in tokenizer.token_bytes])

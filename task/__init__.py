@@ -2,7 +2,8 @@
 
 start.py      from a user's prompts to tasks
 prompts.py    the ids that the model sees
-chats.py      conversations: cutting them to fit, and what their template passes over
+messages.py   messages in the form that a chat template needs
+chats.py      conversations: cutting them to fit, and what their template leaves out
 healing.py    token healing, where a prompt meets the new text
 guides.py     a constraint's Guide, shared by its rows
 rows.py       Task, which is all that a loop knows of a prompt; its plain kind has a row for each sample

@@ -55,7 +55,7 @@ def with_layers(request: Request, config: Config) -> Request:
 def chat_prompt(request: Request, tokenizer: Tokenizer, config: Config) -> Prompt:
     if not tokenizer.has_chat_template:
         raise ValueError("this model has no chat template; give it plain text, or choose a chat model")
-    chat = messages_of(request)
+    chat = messages_of(request, tokenizer)
     ids, tokens_cut = encode_within(chat, request, tokenizer)
     if request.reasoning_end is None and ends_thinking(chat, ids, request, tokenizer):
         request = replace(request, reasoning_end=END_THINK)

@@ -12,7 +12,9 @@ from model import Config
 from request import Request, Result
 from row import Row
 from row.reasoning import ReasoningRow
+from row.special import showing
 from task.answers import with_value
+from task.chats import has_reasoned
 from task.guides import guide_for
 from task.healing import MAY_SPACE, unhealed
 from task.prompts import Prompt
@@ -103,8 +105,9 @@ def writing_row(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> Row:
         )
     end = config.context_length - len(unhealed(boundary))  # token healing may take a token for each byte
     limit = min(len(ids) + request.max_new_tokens, end)
-    kind = ReasoningRow if request.reasoning_end else Row
-    row = kind(request, tokenizer, ids, len(ids), limit, strip_space=boundary == " ", unhealed=unhealed(boundary))
+    kind = ReasoningRow if request.reasoning_end and not has_reasoned(ids, request, tokenizer) else Row
+    writer = tokenizer if request.skip_special_tokens else showing(tokenizer)
+    row = kind(request, writer, ids, len(ids), limit, strip_space=boundary == " ", unhealed=unhealed(boundary))
     row.logprobs = [] if request.logprobs is not None or request.num_beams > 1 else None
     if isinstance(row, ReasoningRow):
         follows_word = request.token_healing and row.marker[-1].strip(">").strip()  # as "Answer:" does

@@ -9,7 +9,7 @@ import torch
 from model import Config
 from request import CONSTRAINTS, Request, Result, as_many
 from row import Row
-from row.reasoning import marker_ids
+from row.special import marker_ids
 from row.tokens import sharing
 from task.healing import MAY_SPACE, after_boundary
 from task.prompts import Prompt, checked_ids, encode_prompt

@@ -34,7 +34,7 @@ def test_the_marker_is_written_for_a_model_that_goes_on_or_would_end(tiny, loop)
     def run(*parts, **options):
         options = {"reasoning_end": "</think>", "choices": ["yes", "no"], "logprobs": 0} | options
         (result,) = loop(*tiny, "Hi", logits_processor=script(tiny[1], *parts), **options)
-        assert tiny[1].decode(result.token_ids) == f"{result.reasoning}</think>{result.text}"
+        assert tiny[1].decode(result.token_ids).replace("\n", "") == f"{result.reasoning}</think>{result.text}"
         assert result.logprobs == pytest.approx(score(*tiny, "Hi", result.token_ids)[0], abs=1e-3)
         assert result.text in ("yes", "no")
         return result.reasoning
@@ -74,7 +74,8 @@ def test_a_token_may_hold_the_end_of_the_marker_and_the_start_of_the_answer(tiny
     options = {"reasoning_end": "<end>", "logits_processor": script(tokenizer, "a<end", token, "t", EOS_ID)}
     for constraint, text in ({}, "yet"), ({"choices": ["yes", "no"]}, "yes"), ({"choices": ["no"]}, "no"):
         (result,) = loop(tiny[0], tokenizer, "Hi", **options, **constraint)
-        assert (result.reasoning, result.text, tokenizer.decode(result.token_ids)) == ("a", text, f"a<end>{text}")
+        assert (result.reasoning, result.text) == ("a", text)
+        assert tokenizer.decode(result.token_ids).replace("\n", "") == f"a<end>{text}"
 
 
 def test_a_space_may_follow_a_marker_that_is_a_word(tiny):
@@ -114,3 +115,61 @@ def test_a_chat_that_ends_in_an_open_think_reasons_by_itself(tmp_path, loop):
     assert pair[1].decode(ranked.prompt_ids).endswith("<think>\n</think>")
     with pytest.warns(match="max_reasoning_tokens does nothing"):
         assert loop(*pair, "Hi", chat=False, max_reasoning_tokens=3, max_new_tokens=1)[0].reasoning is None
+
+
+@both_loops
+@pytest.mark.parametrize("options", [{"stop": "\n"}, {"choices": ["Yes", "No"]}, {"regex": "Yes"}])
+@pytest.mark.parametrize("blank", ["", "\n", "\n\n"])
+def test_a_blank_line_after_the_tag_is_no_part_of_the_answer(tiny, loop, options, blank):
+    steer = script(tiny[1], f"Hm</think>{blank}Yes\nMore")
+    (result,) = loop(*tiny, "Hi", reasoning_end="</think>", logits_processor=steer, **options)
+    assert result.text == "Yes" and tiny[1].decode(result.token_ids).startswith(f"Hm</think>{blank}Yes")
+
+
+def test_blank_lines_leave_room_for_a_valid_answer(tiny):
+    rows = [{"prompt": "Hi", "max_new_tokens": n} for n in range(9, 24)]
+    options = {"reasoning_end": "</think>", "max_reasoning_tokens": 0, "regex": "[0-9]{2}", "logprobs": 0}
+    for row, result in zip(rows, generate(*tiny, rows, logits_processor=script(tiny[1], "\n"), **options), strict=True):
+        assert re.fullmatch("[0-9]{2}", result.text) and len(result.logprobs) <= row["max_new_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "marker", "reasoning"),
+    [
+        ("Hi<think>\n\n</think>\n\n", "</think>", None),
+        ("Hi[/THINK]", "[/THINK]", None),
+        ([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>a</think>So"}], "</think>", None),
+        ([{"role": "user", "content": "What is </think>"}], "</think>", "Yes"),
+        ("<think>a</think>4. And now?", "</think>", "Yes"),
+        ("Hi So:", "So:", "Yes"),
+    ],
+)
+def test_a_prompt_may_have_closed_the_reasoning(tmp_path, prompt, marker, reasoning):
+    pair = load(save_tiny(tmp_path, chat_template=CHAT_TEMPLATE))
+    options = {"reasoning_end": marker, "token_healing": False, "chat": False}
+    (result,) = generate(*pair, [prompt], logits_processor=script(pair[1], "Yes", EOS_ID), **options)
+    assert (result.reasoning, result.text) == (reasoning, "" if reasoning else "Yes")
+
+
+def test_the_opening_tag_is_no_part_of_the_reasoning(tiny):
+    steer, seen = script(tiny[1], "<think>\nHm</think>a", EOS_ID), []
+
+    def watch(row, logits):
+        seen.append(row.settled_reasoning())
+        return steer(row, logits)
+
+    assert generate(*tiny, "Hi", reasoning_end="</think>", logits_processor=watch)[0].reasoning == "Hm"
+    assert list(dict.fromkeys(seen)) == ["", "H", "Hm"]
+
+
+@both_loops
+def test_special_tokens_can_be_kept_in_the_text(tiny, loop):
+    def run(*parts, **options):
+        steer = script(tiny[1], *parts, EOS_ID)
+        (result,) = loop(*tiny, "Hi", logits_processor=steer, skip_special_tokens=False, **options)
+        return result.reasoning, result.text
+
+    assert run("a", PAD_ID, "b") == (None, f"a{PAD}b")
+    assert run("a", PAD_ID, "b", stop=PAD) == (None, "a")
+    assert run("a", PAD_ID, "</think>", PAD_ID, reasoning_end="</think>") == (f"a{PAD}", PAD)
+    assert run("a", PAD_ID, "b", reasoning_end=PAD) == ("a", "b")

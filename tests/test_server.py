@@ -32,7 +32,6 @@ from tiny import CHAT_TEMPLATE, EOS_ID, save_tiny
 
 from engine import Engine
 from generate import generate, load, main
-from request.openai_bodies import read_body
 from request.spellings import OPTION_KEYS
 from serve import streams
 from serve.app import make_app
@@ -335,7 +334,6 @@ def test_a_reply_with_a_call_can_be_sent_back(server):
         reply = chat(server, [*HI, message, answer], max_tokens=1)
         prompt = "()<s>user: Hi</s>assistant: </s>tool: ok</s>assistant:"
         assert reply.usage.prompt_tokens == len(server.pair[1].encode(prompt))
-    assert read_body(CHAT, {"messages": [called.to_dict()]}).prompts[0]["messages"][0]["content"] == ""
 
 
 def test_our_own_options_are_extra_fields(server):
