@@ -7,22 +7,22 @@ the plain kind and nothing else mixes tokens, which probe.py makes sure of.
 
 import inspect
 import math
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from checkpoint.devices import MODEL_LOCK
 from model import Attend, Config, attend_causal, refuse_mask
 
+T = TypeVar("T")
+
 ATTENTION: ContextVar[Callable[..., Tensor]] = ContextVar("attention")  # of the forward that this thread is running
-BORROWING = threading.RLock()  # two engines may share a model
 
 
 class Refusal(ValueError):
@@ -53,6 +53,7 @@ class Bridged(nn.Module):
         positions: Tensor | None = None,
         attend: Attend | None = None,
         keep: Tensor | slice | None = None,
+        after_block: Callable[[int, Tensor], Tensor] | None = None,
     ) -> Tensor:
         """As Transformer.forward. transformers wants a batch, so a flat run of tokens goes in as one row."""
         if positions is None:
@@ -78,10 +79,33 @@ class Bridged(nn.Module):
         if isinstance(keep, slice):
             keep = torch.arange(ids.shape[1], device=ids.device)[keep]
         early = {"logits_to_keep": keep} if keep is not None and self.keeps_logits else {}
-        logits = run(self.hf, "nanobatch", attention, ids, position_ids=positions.clamp(min=0).expand_as(ids), **early)
+        position_ids = positions.clamp(min=0).expand_as(ids)
+        forward = partial(run, self.hf, "nanobatch", attention, ids, position_ids=position_ids, **early)
+        with MODEL_LOCK:
+            logits = with_forwards(self.followed_by(after_block, is_flat) if after_block else {}, forward)
         if keep is not None and not early:
             logits = logits[:, keep]
         return logits[0] if is_flat else logits
+
+    def decoder_layers(self) -> nn.ModuleList | None:
+        """The list of blocks, whatever this family calls it."""
+        lists = (module for module in self.hf.get_decoder().modules() if isinstance(module, nn.ModuleList))
+        return next((layers for layers in lists if len(layers) == self.config.n_layers), None)
+
+    def followed_by(
+        self, after_block: Callable[[int, Tensor], Tensor], is_flat: bool
+    ) -> dict[nn.Module, Callable[..., Any]]:
+        """For each block, a forward that passes its output through after_block."""
+        if (blocks := self.decoder_layers()) is None:
+            raise ValueError(f"hooks need a list of blocks, which this {self.hf.config.model_type} model lacks")
+
+        def forward(layer: int, own: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+            output = own(*arguments, **options)
+            x = output if isinstance(output, Tensor) else output[0]  # (B, T, C); some families return a tuple
+            x = after_block(layer, x[0])[None] if is_flat else after_block(layer, x)
+            return x if isinstance(output, Tensor) else (x, *output[1:])
+
+        return {block: partial(forward, layer, block.forward) for layer, block in enumerate(blocks)}
 
 
 def unwrapped(live: nn.Module) -> Any:
@@ -97,50 +121,59 @@ def run(hf: Any, name: str, attention: Callable[..., Tensor], ids: Tensor, **inp
     from transformers import AttentionInterface
 
     AttentionInterface.register(name, call_attention)
-    token = ATTENTION.set(attention)
-    try:
-        with borrowed(hf, name):
-            logits: Tensor = hf(input_ids=ids, use_cache=False, return_dict=True, **inputs).logits
-    finally:
-        ATTENTION.reset(token)
+    context = copy_context()
+    context.run(ATTENTION.set, attention)
+    forward = partial(context.run, hf, input_ids=ids, use_cache=False, return_dict=True, **inputs)
+    logits: Tensor = for_inference(hf, name, forward).logits
     return logits.to(ids.device)
 
 
-@contextmanager
-def borrowed(model: nn.Module, attention: str | None) -> Iterator[None]:
-    """For one forward, switch dropout off and name the attention function."""
+def for_inference(model: nn.Module, attention: str | None, call: Callable[[], T]) -> T:
+    """call(), with dropout switched off and the attention function named."""
     from transformers import PreTrainedModel
 
-    with BORROWING:
+    with MODEL_LOCK:
         modules = list(model.modules())
         training = [module for module in modules if module.training]
         configs = [module.config for module in modules if isinstance(module, PreTrainedModel)] if attention else []
         before = [config._attn_implementation for config in configs]
-        try:
+
+        def switch(on: bool) -> None:
             for module in training:
-                module.training = False
-            for config in configs:
-                config._attn_implementation = attention
-            yield
-        finally:
-            for module in training:
-                module.training = True
+                module.training = not on
             for config, name in zip(configs, before, strict=True):
-                config._attn_implementation = name
+                config._attn_implementation = attention if on else name
+
+        return while_switched(switch, call)
 
 
-@contextmanager
-def standing_in(forwards: dict[nn.Module, Callable[[Tensor], Tensor]]) -> Iterator[None]:
-    """For one forward, these modules run these functions in place of their own, unless a user has patched them."""
-    with BORROWING if forwards else nullcontext():
-        free = [module for module in forwards if "forward" not in vars(module)]
-        try:
-            for module in free:
-                vars(module)["forward"] = forwards[module]
-            yield
-        finally:
-            for module in free:
-                vars(module).pop("forward", None)
+def with_forwards(forwards: dict[nn.Module, Callable[..., Any]], call: Callable[[], T]) -> T:
+    """call(), while these modules run these functions in place of their own `forward`."""
+    if not forwards:
+        return call()
+    with MODEL_LOCK:
+        before = {module: vars(module).get("forward") for module in forwards}
+
+        def switch(on: bool) -> None:
+            for module, forward in (forwards if on else before).items():
+                if forward is None:
+                    vars(module).pop("forward", None)
+                else:
+                    vars(module)["forward"] = forward
+
+        return while_switched(switch, call)
+
+
+def while_switched(switch: Callable[[bool], None], call: Callable[[], T]) -> T:
+    """The model is the user's, so it is switched back even if Ctrl-C strikes halfway through doing so."""
+    try:
+        switch(True)
+        result = call()
+        switch(False)
+    except BaseException:
+        switch(False)
+        raise
+    return result
 
 
 def call_attention(

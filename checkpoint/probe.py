@@ -6,13 +6,15 @@ probe       its own forward against ours, fed in padded steps; and whether anyth
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from checkpoint.bridge import Bridged, Refusal, borrowed, run, unwrapped
+from checkpoint.bridge import Bridged, Refusal, for_inference, run, unwrapped
+from checkpoint.devices import MODEL_LOCK, OLD_MPS, is_unsupported_mps
 from checkpoint.files import gist
 from kvcache import KVCache
 from model import Config, attend_causal
@@ -29,9 +31,12 @@ def bridge(live: nn.Module) -> Bridged:
     try:
         check_kind(type(hf), hf.config)
         check_wrapper(live)
-        config, rounding = survey(hf)
-        model = Bridged(live, config)
-        probe(model, precision=max(rounding, 1e-4))
+        if is_unsupported_mps(hf.device):
+            raise Refusal(f"is on MPS rather than on the CPU, and {OLD_MPS}")
+        with MODEL_LOCK:
+            config, rounding = survey(hf)
+            model = Bridged(live, config)
+            probe(model, precision=max(rounding, 1e-4))
     except Refusal as cause:
         raise refused(hf.config.model_type, cause) from None
     except (MemoryError, torch.OutOfMemoryError):
@@ -140,8 +145,8 @@ def probe(model: Bridged, precision: float) -> None:
     generator = torch.Generator().manual_seed(0)  # our own, so that the caller's random numbers stay the same
     ids = torch.randint(min(model.config.vocab_size, 5000), (T,), generator=generator, device="cpu").to(device)
     positions = torch.arange(T, device=device)
-    with borrowed(model.live, None):
-        own = model.live(input_ids=ids[None], use_cache=False, return_dict=True).logits[0].to(device)
+    forward = partial(model.live, input_ids=ids[None], use_cache=False, return_dict=True)
+    own = for_inference(model.live, None, forward).logits[0].to(device)
     if not own.isfinite().all():
         raise Refusal(f"gives logits that are not finite in {model.hf.dtype}")
 
@@ -150,16 +155,16 @@ def probe(model: Bridged, precision: float) -> None:
         padded = F.pad(step, (1, 0), value=-1)[None]
         steps.append(model(ids[padded], padded, cache.step(padded), keep=slice(1, None))[0])
 
-    def shaky(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    def perturbed(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         q, k, v = (x + x * precision * torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in (q, k, v))
         return attend_causal(positions, layer, q, k, v, window)
 
     # How far may rounding alone move the logits? That differs a thousandfold between models, so it is measured.
-    own, stepped, plain, shaken = (
+    own, stepped, plain, noisy = (
         logits.float() - logits.float().mean(-1, keepdim=True)
-        for logits in (own, torch.cat(steps), model(ids), model(ids, positions, shaky))
+        for logits in (own, torch.cat(steps), model(ids), model(ids, positions, perturbed))
     )
-    is_close = distance(stepped, own) <= 4 * (precision + distance(shaken, plain))
+    is_close = distance(stepped, own) <= 4 * (precision + distance(noisy, plain))
     if not is_close or not order_moves_by(model, ids) <= 8 * precision:
         raise Refusal("gives other logits over a KV cache than by itself, as recurrent layers and ALiBi do")
 
@@ -168,16 +173,16 @@ def order_moves_by(model: Bridged, ids: Tensor) -> float:
     """Outside attention, a token must know nothing of the others. So with attention's answers replayed, a backward run
     must repeat the forward one. Rounding hardly enters, which makes this the sharper test in half precision."""
     positions = torch.arange(len(ids), device=ids.device)
-    tape: list[tuple[Tensor, Tensor]] = []
+    recorded: list[tuple[Tensor, Tensor]] = []
     moves = []
 
     def record(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         mixed = attend_causal(positions, layer, q, k, v, window)
-        tape.append((torch.cat([q, k, v], dim=1), mixed.clone()))
+        recorded.append((torch.cat([q, k, v], dim=1), mixed.clone()))
         return mixed
 
     def replay(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-        heads, mixed = tape[layer]
+        heads, mixed = recorded[layer]
         moves.append(distance(torch.cat([q, k, v], dim=1).flip(0), heads))
         return mixed.flip(0)
 

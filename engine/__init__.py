@@ -1,9 +1,9 @@
-"""The fast loop. It writes the same text as generate_batch, but computes no padding and leaves no seat empty.
+"""The fast loop. It writes the plain loop's text, but computes no padding and refills a batch slot as soon as it can.
 
 Which tokens run:
     callers.py    Engine: what users call
     stepper.py    the running batch that threads share, with a Future for each task
-    aside.py      one caller's slow work, on another thread
+    workers.py    one caller's slow work, on a worker thread
     scheduler.py  continuous batching: which rows run in the next step, and the step itself
     paged.py      the KV cache: pages that rows borrow, share and give back
     prefixes.py   prefix caching: finding the pages that a prompt begins with

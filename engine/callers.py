@@ -13,10 +13,10 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar, Unpack
 
-from engine.aside import quick_turns
 from engine.memory import parse_size
 from engine.scheduler import Scheduler
-from engine.stepper import Promise, Stepper, Watch, as_runtime_error
+from engine.stepper import Promise, Stepper, Wakeup, Watch, as_runtime_error
+from engine.workers import short_switch_interval
 from model import Transformer
 from report import Stats, warn_of_results
 from request import CONSTRAINTS, Options, Request, Result, job_defaults
@@ -47,28 +47,30 @@ class Engine:
         self._said: set[str] = set()
 
     def run(self, prompts: Any, **options: Unpack[Options]) -> Generator[list[Result], None, None]:
-        """Each prompt's results, in order of completion. `prompts` is any iterable, and is read as seats come free."""
+        """Each prompt's results, in order of completion. `prompts` is any iterable, and is read as rows finish."""
         tasks = (self._start(request) for request in self._read(prompts, options))
         return (results for _, results in self.run_tasks(tasks))
 
     def run_tasks(self, tasks: Iterator[Task]) -> Generator[tuple[Task, list[Result]], None, None]:
         pending: dict[Promise, Task] = {}
-        caller = object()
+        caller = Wakeup()
         try:
             while True:
-                # Twice the seats, so that a seat which comes free is filled in the very next step.
+                # Twice the batch, so that a slot which comes free is refilled in the very next step.
                 for task in islice(tasks, 2 * self._scheduler.batch_size - len(pending)):
                     pending[self._stepper.enqueue(task, caller)] = task
                 if not pending:
                     return
-                self._stepper.help_with(pending)
+                self._stepper.step_or_wait(caller)
+                unfinished = self._stepper.entries  # quicker to ask than each Future, which takes a lock
+                ended = [promise for promise, task in pending.items() if task not in unfinished and promise.done()]
                 # Results go out before an exception does, so that finished work is not lost with it.
-                for promise in sorted(filter(Future.done, pending), key=lambda ended: ended.exception() is not None):
+                for promise in sorted(ended, key=lambda promise: promise.exception() is not None):
                     task = pending.pop(promise)
                     self._warn(task, promise.result())
                     yield task, promise.result()
         finally:
-            self._stepper.abandon(pending)
+            self._stepper.cancel(pending)
 
     def submit(self, prompt: Any, **options: Unpack[Options]) -> Promise:
         """A Future of one prompt's results. Cancelling it frees its rows."""
@@ -86,13 +88,13 @@ class Engine:
         return await self.arun_task(await self.astart(prompt, **options))
 
     async def astart(self, prompt: Any, **options: Unpack[Options]) -> Task:
-        """The prompt's task. One that may be slow to make is made aside, while the event loop goes on."""
+        """The prompt's task. One that may be slow to make is made on a worker thread, off the event loop."""
         start = partial(self._start_one, prompt, options)
-        lane = lane_for(prompt, options)
-        return start() if lane is None else await awaited(self._stepper.lanes.submit(lane, start))
+        key = worker_key(prompt, options)
+        return start() if key is None else await awaited(self._stepper.workers.submit(key, start))
 
     async def arun_task(self, task: Task, watch: Watch | None = None) -> list[Result]:
-        """`watch` is called after each step, on the thread that took it, and may read the task's rows."""
+        """`watch` is called after each step that ran the task, on that step's thread, and may read its rows."""
         results = await awaited(self._stepper.enqueue(task, watch=watch))
         self._warn(task, results)
         return results
@@ -111,15 +113,16 @@ class Engine:
                 sent += len(piece)
                 pieces.append(piece)
 
-        promise = self._stepper.enqueue(task, caller=object(), watch=watch)
+        caller = Wakeup()
+        promise = self._stepper.enqueue(task, caller, watch)
         try:
             while not promise.done() or pieces:
                 if pieces:
                     yield pieces.popleft()
                 else:
-                    self._stepper.help_with([promise])
+                    self._stepper.step_or_wait(caller)
         finally:
-            self._stepper.abandon([promise])
+            self._stepper.cancel([promise])
         (result,) = promise.result()
         if result.text is None:
             raise ValueError(result.error)
@@ -149,18 +152,18 @@ class Engine:
             self.close()
 
     def _read(self, prompts: Any, options: Options) -> Iterator[Request]:
-        with quick_turns():  # a constraint among the keywords is compiled here
+        with short_switch_interval():  # a constraint among the keywords is compiled here
             return read_requests(prompts, job_defaults(**options), self.tokenizer, self._said)
 
     def _start(self, request: Request) -> Task:
-        with quick_turns():
+        with short_switch_interval():
             return start_task(request, self.tokenizer, self.model.config)
 
     def _start_one(self, prompt: Any, options: Options) -> Task:
         task = self._start(next(self._read([prompt], options)))
         if task.request.constraint:
-            with quick_turns():
-                self._stepper.masks.work_out([row for row, _ in islice(task.work(), 1)])
+            with short_switch_interval():
+                self._stepper.masks.compute([row for row, _ in islice(task.work(), 1)])
         return task
 
     def _warn(self, task: Task, results: list[Result]) -> None:
@@ -168,7 +171,7 @@ class Engine:
             warn_of_results(task.request, results, self._said)
 
 
-def lane_for(prompt: Any, options: Options) -> Hashable | None:
+def worker_key(prompt: Any, options: Options) -> Hashable | None:
     """None for a prompt that is quick to start. Otherwise a key, which those with the same constraint share."""
     own = prompt if isinstance(prompt, Mapping) else vars(prompt) if isinstance(prompt, Request) else {"prompt": prompt}
     given = {key: value for key, value in {**options, **own}.items() if value is not None}

@@ -20,7 +20,7 @@ from row import Row
 PAGE = 32  # positions in a page, unless a GPU's kernel wants more
 FIRST_PAGES = 1024  # on a CPU, where memory costs nothing until it is touched, and copying it does
 WORTH_SHARING = 8  # tokens; a shorter prefix is not worth a page's copy or a step's wait
-GRACE = 4  # steps for which an idle page is spared, as the next turn of its chat may be on its way
+GRACE = 4  # steps for which an idle page is not evicted, as the next turn of its chat may be on its way
 SCRAP_PAGES = 64  # past this size the cache does not grow to keep a text shorter than a page, which saves little
 
 
@@ -115,8 +115,8 @@ class PagedCache:
         self.tables[child] = list(map(self.hold, self.tables.get(parent, [])[: self.pages_for(parent.n_cached)]))
         child.n_cached = parent.n_cached
 
-    def place(self, row: Row, index: int, end: int) -> tuple[int, Tokens]:
-        """What the tree would know a row's page by: the page before it, and its tokens up to `end`."""
+    def prefix_key(self, row: Row, index: int, end: int) -> tuple[int, Tokens]:
+        """The prefix cache's key for a row's page: (parent page, its tokens up to `end`)."""
         return self.tables[row][index - 1] if index else ROOT, tuple(row.tokens[index * self.size : end])
 
     def borrow(self, row: Row) -> None:
@@ -124,7 +124,7 @@ class PagedCache:
         self.tables.setdefault(row, [])
         index, wanted = row.n_cached // self.size, row.next_logits_at
         while index * self.size < wanted:
-            length, page = self.tree.closest(*self.place(row, index, min((index + 1) * self.size, wanted)))
+            length, page = self.tree.closest(*self.prefix_key(row, index, min((index + 1) * self.size, wanted)))
             gain = index * self.size + length - row.n_cached
             if gain < 1 or (length < self.size and row.n_cached + gain < WORTH_SHARING):
                 return
@@ -139,7 +139,7 @@ class PagedCache:
     def publish(self, row: Row, first: int) -> None:
         """Enter the row's pages in the tree, from the first-th on."""
         for index in range(first, self.pages_for(row.n_cached)):
-            parent, tokens = self.place(row, index, min((index + 1) * self.size, row.n_cached))
+            parent, tokens = self.prefix_key(row, index, min((index + 1) * self.size, row.n_cached))
             own, (length, other) = self.tables[row][index], self.tree.closest(parent, tokens)
             if length < len(tokens):
                 self.tree.put(own, parent, tokens)

@@ -13,7 +13,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from checkpoint.bridge import Bridged, standing_in
+from checkpoint.bridge import Bridged, with_forwards
 from engine import kernels
 from engine.attention import FLASH_PAGE, has_flash, paged_attend
 from engine.build import library
@@ -47,7 +47,7 @@ class Runner:
         self.model, config = model, model.config
         known: dict[int, Hashable] = {}
         self.modules, self.tensors = list(model.modules()), [*model.parameters(), *model.buffers()]
-        self.state, self.outline, self.hooks_ever = self.read_state(known), self.read_outline(), hooks_ever()
+        self.state, self.versions, self.hooks_ever = self.read_state(known), self.read_versions(), hooks_ever()
         # What a hook does may change from call to call, unseen. One before the embedding has only ids to look at.
         hooked = [module for module in self.modules if is_hooked(module)]
         self.is_opaque = any(module._forward_hooks or not isinstance(module, nn.Embedding) for module in hooked)
@@ -80,14 +80,16 @@ class Runner:
         """All that the model computes with. This takes a pass over its weights."""
         return fingerprint(self.model, known), checksums(), is_hooked(self.model)
 
-    def read_outline(self) -> object:
-        """What can be seen at a glance."""
+    def read_versions(self) -> object:
+        """Cheap staleness check: tensor versions and hooks."""
         return list(map(version, self.tensors)), list(map(is_hooked, self.modules))
 
-    def is_current(self, thorough: bool, glance: bool) -> bool:
+    def is_current(self, was_idle: bool, has_new_tasks: bool) -> bool:
+        """An idle engine reads the weights. A busy one does only if the cheap check finds a change."""
         hooks_before, self.hooks_ever = self.hooks_ever, hooks_ever()
-        if thorough or ((glance or hooks_before != self.hooks_ever) and self.read_outline() != self.outline):
-            self.outline = self.read_outline()
+        may_differ = has_new_tasks or hooks_before != self.hooks_ever
+        if was_idle or (may_differ and self.read_versions() != self.versions):
+            self.versions = self.read_versions()
             return self.read_state({}) == self.state
         return True
 
@@ -138,8 +140,8 @@ class Runner:
             if self.blocks:
                 logits = self.forward(ids, positions, keep, step)
             else:
-                with standing_in(self.linears):
-                    logits = model(ids, positions=positions, attend=partial(kernels.run_attention, step), keep=keep)
+                attend = partial(kernels.run_attention, step)
+                logits = with_forwards(self.linears, partial(model, ids, positions=positions, attend=attend, keep=keep))
         return logits.clone() if self.is_opaque and not self.head else logits  # a hook may have kept them
 
     def forward(self, ids: Tensor, positions: Tensor, keep: Tensor, step: kernels.Step) -> Tensor:

@@ -1,16 +1,20 @@
 """Which rows run now, and the step that runs them.
 
-Continuous batching: each step takes the oldest rows that have work, as many as there are seats, tokens and
-pages for, and feeds all their new tokens as one flat run. So a finished row's seat is refilled at once, and
+Continuous batching: each step takes the oldest rows that have work, as many as there are slots, tokens and
+pages for, and feeds all their new tokens as one flat run. So a finished row's slot is refilled at once, and
 some rows are in prefill in the same step in which others decode.
 """
 
+import time
+from collections import OrderedDict
 from itertools import islice
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
 
+from checkpoint.bridge import Bridged
+from checkpoint.devices import MODEL_LOCK, exclusive
 from engine.lookup import Lookup
 from engine.memory import free_memory, is_out_of_memory
 from engine.paged import WORTH_SHARING, Chunk, Layout, PagedCache
@@ -20,8 +24,8 @@ from report import warn
 from row import Row
 from task import Task, take_step
 
-CALM_STEPS = 32  # without running out of memory, before a shrunken batch doubles again
-HOPELESS = 16  # out-of-memory errors in a row; long before that, the batch is one token of one row
+RECOVERY_STEPS = 32  # without running out of memory, before a shrunken batch doubles again
+MAX_FAILURES = 16  # out-of-memory errors in a row; long before that, the batch is one token of one row
 
 Outcomes = dict[Task, BaseException | None]  # the tasks that have ended, each with the exception that ended it
 
@@ -30,13 +34,14 @@ class Scheduler:
     def __init__(self, model: Transformer, batch_size: int, max_memory: int | None) -> None:
         self.model, self.batch_size, self.max_memory = model, batch_size, max_memory
         self.step_tokens = max(2 * batch_size, 512 if model.device.type == "cpu" else 4096)
-        self.tasks: dict[Task, None] = {}  # an ordered set, the oldest first
+        self.tasks: OrderedDict[Task, None] = OrderedDict()  # an ordered set, the oldest first
         self.arrived: list[Task] = []  # since the latest step
         self.batch: dict[Row, Task] = {}  # the rows of the latest step
         self.begun: WeakSet[Row] = WeakSet()  # have been fed
         self.lookups: WeakKeyDictionary[Row, Lookup] = WeakKeyDictionary()
         self.tokens_computed = 0
-        self.halvings = self.failures = self.calm = 0  # see shrink()
+        self.seconds = 0.0  # in steps, without compiling and packing
+        self.halvings = self.failures = self.successes = 0  # see shrink()
         self.runner: Runner | None = None
         self.paged = PagedCache(Layout((model.device,), torch.float32, 1), 0, 0)  # until there is a runner
         self.was_idle = True
@@ -54,8 +59,9 @@ class Scheduler:
 
     def clear(self) -> None:
         """Drop all tasks, and give back all memory."""
-        self.tasks, self.arrived, self.batch, self.was_idle = {}, [], {}, True
-        self.paged.clear()
+        self.tasks, self.arrived, self.batch, self.was_idle = OrderedDict(), [], {}, True
+        with exclusive(self.model.device):
+            self.paged.clear()
         self.runner = None
 
     def new_cache(self, runner: Runner) -> PagedCache:
@@ -65,23 +71,30 @@ class Scheduler:
         half_of_free = min(map(free_memory, devices)) * len(devices) // 2  # the rest is for the activations
         return PagedCache(runner.layout, half_of_free, max(sum(tensor.nbytes for tensor in runner.tensors), 2**25))
 
-    @torch.no_grad()
     def step(self) -> Outcomes:
         """Run one batch. An exception ends the tasks that were in it, and the others carry on."""
+        # A forward pass patches a transformers model, which another engine must not take for an edit.
+        with MODEL_LOCK if isinstance(self.model, Bridged) else exclusive(self.model.device), torch.no_grad():
+            return self.try_step()
+
+    def try_step(self) -> Outcomes:
         outcomes: Outcomes = {}
         self.batch = {}
         try:
             runner = self.refresh()
+            began = time.perf_counter()
             if chunks := self.plan():
                 guesses = self.speculate(chunks, runner.spare_tokens)
                 logits = runner(list(chunks.values()), self.paged.layers)
                 self.take(chunks, guesses, logits)
                 self.recover()
+            self.seconds += time.perf_counter() - began
         except BaseException as error:  # KeyboardInterrupt too: it may have left these rows and the cache half updated
             if is_out_of_memory(error) and self.batch:
                 self.shrink()
             else:
                 outcomes = dict.fromkeys(self.batch.values() or self.tasks, error)
+                self.runner = None
                 self.paged.clear()
         for row in self.batch:
             if row.done:
@@ -93,11 +106,11 @@ class Scheduler:
 
     def refresh(self) -> Runner:
         """The model may have been trained, hooked or moved. Then nothing that was made from it is kept."""
-        if not (self.runner and self.runner.is_current(thorough=self.was_idle, glance=bool(self.arrived))):
+        if not (self.runner and self.runner.is_current(self.was_idle, bool(self.arrived))):
             self.runner = None  # first, to make room
             self.paged.clear()
-            self.runner = Runner(self.model)
-            self.paged = self.new_cache(self.runner)
+            runner = Runner(self.model)
+            self.paged, self.runner = self.new_cache(runner), runner
         elif self.was_idle and self.runner.is_opaque:
             self.paged.clear()
         self.was_idle = False
@@ -111,11 +124,11 @@ class Scheduler:
                 self.borrow_prefix(row, set())
         self.arrived.clear()
 
-        seats, tokens = (max(1, limit >> self.halvings) for limit in (self.batch_size, self.step_tokens))
+        slots, tokens = (max(1, limit >> self.halvings) for limit in (self.batch_size, self.step_tokens))
         work = ((task, row, end) for task in self.tasks for row, end in task.work())
         chunks: dict[Row, Chunk] = {}
         coming: set[object] = set()  # the prefixes that this step computes
-        for task, row, end in islice(work, seats):
+        for task, row, end in islice(work, slots):
             if row.n_cached < row.next_logits_at and not self.borrow_prefix(row, coming):
                 continue
             self.batch[row] = task
@@ -138,7 +151,7 @@ class Scheduler:
             row.cached_tokens = min(row.n_cached, row.n_prompt)
         if row.n_cached + WORTH_SHARING > row.next_logits_at:
             return True
-        longer = self.paged.place(row, row.n_cached // self.paged.size, row.n_cached + WORTH_SHARING)
+        longer = self.paged.prefix_key(row, row.n_cached // self.paged.size, row.n_cached + WORTH_SHARING)
         is_first = longer not in coming
         coming.add(longer)
         return is_first
@@ -153,12 +166,12 @@ class Scheduler:
                 f"within the budget hold {budget:.1f} MiB; raise max_memory"
             )
             return False
-        # A newcomer leaves the others some room to grow, or it would be the one thrown out in the next step.
-        newcomer = len(self.batch) > 1 and row.n_cached < row.n_prompt
-        spare = len(self.batch) // 4 + 1 if newcomer else 0
+        # A new row leaves the others some room to grow, or it would be preempted in the next step.
+        is_new = len(self.batch) > 1 and row.n_cached < row.n_prompt
+        spare = len(self.batch) // 4 + 1 if is_new else 0
         while paged.needs(row, end) + spare > paged.available:
             youngest = next((other for other in reversed(paged.tables) if other not in self.batch), None)
-            if newcomer or youngest is None:
+            if is_new or youngest is None:
                 del self.batch[row]
                 return False
             paged.release(youngest)
@@ -205,7 +218,7 @@ class Scheduler:
 
     def shrink(self) -> None:
         """Out of memory. No row has lost a token, so the next step can try again with half as much."""
-        self.failures, self.calm = self.failures + 1, 0
+        self.failures, self.successes = self.failures + 1, 0
         self.halvings = min(self.halvings + 1, self.step_tokens.bit_length())
         if self.failures == 1:
             warn("out of memory: retrying with a smaller batch")
@@ -213,15 +226,15 @@ class Scheduler:
             self.paged.release(row)
         for task in dict.fromkeys(self.batch.values()):
             task.retry()
-        if self.failures == HOPELESS - 1:  # the last resort: give back the cache's memory, not only its pages
+        if self.failures == MAX_FAILURES - 1:  # the last resort: give back the cache's memory, not only its pages
             self.paged.clear()
-        if self.failures == HOPELESS:
+        if self.failures == MAX_FAILURES:
             oldest = next(iter(self.batch))
             oldest.error = f"out of memory, even with this row of {len(oldest.tokens)} tokens alone"
             self.halvings = self.failures = 0
 
     def recover(self) -> None:
         """A step has gone well. After enough of them, a shrunken batch may try to grow again."""
-        self.failures, self.calm = 0, self.calm + 1
-        if self.halvings and self.calm % CALM_STEPS == 0:
+        self.failures, self.successes = 0, self.successes + 1
+        if self.halvings and self.successes % RECOVERY_STEPS == 0:
             self.halvings -= 1

@@ -1,23 +1,28 @@
 """One running batch, shared by threads.
 
-Every task gets a Future. Whoever holds the lock takes the next step, for everybody's rows: a caller who waits for its
+Every task gets a Future. One thread at a time takes the next step, for everybody's rows: a caller who waits for its
 own tasks, or a background thread that lives while there are tasks that nobody waits for. Whatever goes wrong, every
 Future ends.
+
+Ctrl-C can raise after any call. So locks are only ever taken by `with`, and threads wake each other through
+SimpleQueues, which are written in C: a threading.Event that is interrupted may keep its lock.
 """
 
 import logging
+import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from queue import Empty, SimpleQueue
+from weakref import WeakSet
 
-from engine.aside import Lanes, MaskTimer
 from engine.scheduler import Scheduler
+from engine.workers import MaskTimer, Workers
 from report import Stats
 from request import Result
 from row import Row
@@ -25,174 +30,180 @@ from task import Task
 
 Promise = Future[list[Result]]
 Watch = Callable[[], None]
+Wakeup = SimpleQueue[None]
 
-MOMENT = 0.01  # seconds to wait while another thread is at work
-LINGER = 0.1  # seconds that the background thread waits for more: a program's next call comes at once
+POLL = 0.01  # seconds to wait while another thread takes a step
+IDLE_TIMEOUT = 0.1  # seconds that the background thread waits for more: a program's next call comes at once
 
 
 @dataclass
-class Ticket:
+class Entry:
     promise: Promise
-    caller: object  # who takes steps for the task; None leaves that to the background thread
-    watch: Watch | None  # called after each step, while the task's rows stand still
+    caller: Wakeup | None  # wakes the thread that takes steps for the task; None leaves them to the background thread
+    watch: Watch | None  # called after each step that ran the task, while its rows do not change
 
 
 class Stepper:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler, self.lanes, self.masks = scheduler, Lanes(), MaskTimer()
-        self.stepping = threading.Lock()  # held for a whole step; guards the scheduler
-        self.lock = threading.RLock()  # held for a moment, so that nobody waits for a step; guards the rest
-        self.tickets: dict[Task, Ticket] = {}
+        self.scheduler = scheduler
+        self.entries: dict[Task, Entry] = {}
         self.arrived: deque[Task] = deque()
-        self.leaving: deque[Task] = deque()
-        self.ended: deque[tuple[Task, BaseException | None]] = deque()  # whose Futures are yet to be told
-        self.worker: threading.Thread | None = None
-        self.news = threading.Event()  # wakes the worker
-        self.lingers, self.closed = True, False
+        self.cancelled: deque[Task] = deque()
+        self.ended: deque[tuple[Task, BaseException | None]] = deque()  # whose Futures are yet to be resolved
+        self.must_clear = False  # the scheduler may be in any state
+        self.finishing = self.closed = False
         self.totals = Stats()
+        self.reset_threads()
+        STEPPERS.add(self)
+
+    def reset_threads(self) -> None:
+        self.lock = threading.RLock()  # guards the entries and the queues, and is never held for a whole step
+        self.stepping: object | None = None  # the step under way, which alone may touch the scheduler
+        self.background: threading.Thread | None = None
+        self.wakeup = Wakeup()  # of the background thread
+        self.workers, self.masks = Workers(), MaskTimer()
 
     # ------------------------------------------------------------------------------------------ what callers do
 
-    def enqueue(self, task: Task, caller: object = None, watch: Watch | None = None) -> Promise:
+    def enqueue(self, task: Task, caller: Wakeup | None = None, watch: Watch | None = None) -> Promise:
         promise: Promise = Future()
         promise.add_done_callback(partial(self.note_if_cancelled, task))
         needs_model = not task.done  # a bad prompt does not, nor does one whose whole text is forced
         with self.lock:
             if self.closed:
                 raise RuntimeError("the engine is closed")
-            if needs_model and caller is None and self.worker is None:
-                worker = threading.Thread(target=self.work, name="nanobatch engine")
-                worker.start()
-                self.worker = worker
-            self.tickets[task] = Ticket(promise, caller, watch)
+            if needs_model and caller is None and self.background is None:
+                thread = threading.Thread(target=self.run_in_background, name="nanobatch engine")
+                thread.start()
+                self.background = thread
             if needs_model:
                 self.arrived.append(task)
-                self.news.set()
-        if not needs_model:
-            self.settle(task, None)
+                self.entries[task] = Entry(promise, caller, watch)
+        if needs_model:
+            wake(self.wakeup)
+        else:
+            self.resolve(task, promise, None)
         return promise
 
     def note_if_cancelled(self, task: Task, promise: Promise) -> None:
         if promise.cancelled():
-            self.leaving.append(task)
+            self.cancelled.append(task)
 
-    def help_with(self, promises: Iterable[Promise]) -> None:
-        """Take a step; or, if another thread is taking one, give that a moment."""
+    def step_or_wait(self, caller: Wakeup) -> None:
         if not self.step():
-            wait(promises, timeout=MOMENT, return_when=FIRST_COMPLETED)
+            sleep(caller, POLL)
 
-    def abandon(self, promises: Iterable[Promise]) -> None:
+    def cancel(self, promises: Iterable[Promise]) -> None:
         for promise in promises:
             promise.cancel()
         self.step(run=False)
 
     def stats(self) -> Stats:
         with self.lock:
-            rows = [row for task in self.tickets for row in task.rows]
+            rows = [row for task in self.entries for row in task.rows]
             live = [row for row in rows if not row.done]
             running = sum(row.n_cached > 0 and row in self.scheduler.begun for row in live)
             begun = [row for row in rows if row.n_cached or row.done]
             tokens = self.totals.tokens + sum(len(row.tokens) - row.n_prompt for row in begun)
-            return replace(self.totals, tokens=tokens, running=running, waiting=len(live) - running)
+            seconds = self.scheduler.seconds
+            return replace(self.totals, tokens=tokens, seconds=seconds, running=running, waiting=len(live) - running)
 
     def finish(self) -> None:
         """Wait for the background thread to run out of work."""
-        self.lingers = False
-        self.news.set()
-        if (worker := self.worker) and worker is not threading.current_thread():
-            worker.join()
+        self.finishing = True
+        wake(self.wakeup)
+        if (thread := self.background) and thread is not threading.current_thread():
+            thread.join()
 
     def close(self) -> None:
-        with self.lock:
-            self.closed, tasks = True, list(self.tickets)
-        for task in tasks:
-            self.settle(task, RuntimeError("the engine was closed before this prompt finished"))
+        self.closed = True
+        self.fail_all(RuntimeError("the engine was closed before this prompt finished"))
+        self.resolve_ended()
         self.finish()  # for the end of its step, after which the model is the caller's again
         self.step(run=False)
 
     # ----------------------------------------------------------------------------------------------------- steps
 
-    def work(self) -> None:
+    def run_in_background(self) -> None:
         idle = False
         while True:
             with self.lock:
-                self.news.clear()
-                wanted = any(ticket.caller is None for ticket in self.tickets.values())
-                if not wanted and (idle or not self.lingers):
-                    self.worker = None
+                wanted = any(entry.caller is None for entry in self.entries.values())
+                if not wanted and (idle or self.finishing):
+                    self.background = None
                     return
-            idle = not wanted and not self.news.wait(LINGER)
-            if wanted and not self.step():
-                self.news.wait(MOMENT)
+            idle = not wanted and not sleep(self.wakeup, IDLE_TIMEOUT)
+            if wanted:
+                self.step_or_wait(self.wakeup)
 
     def step(self, run: bool = True) -> bool:
         """Let tasks join and leave, and run one batch. False if another thread is at it, or there is nothing to run."""
-        if not self.stepping.acquire(blocking=False):
-            return False
+        this_step = object()
         try:
+            with self.lock:
+                if self.stepping is not None:
+                    return False
+                self.stepping = this_step
             self.admit()
             if run:
                 self.prepare_masks()
             if run := run and bool(self.scheduler.tasks):
                 self.run_batch()
-        except BaseException as error:  # the scheduler may be in any state, so no task can go on
-            with self.lock:
-                self.ended += [(task, error) for task in self.tickets]
-            self.arrived.clear()
-            with suppress(Exception):  # the first error is the one to tell
-                self.scheduler.clear()
+        except BaseException as error:
+            if self.stepping is this_step:
+                self.fail_all(error)
             raise_ctrl_c(error)
         finally:
-            self.stepping.release()
-            self.settle_ended()  # after the lock is free, as the Futures' callbacks may call the engine
+            if self.stepping is this_step:
+                self.stepping = None
+                self.resolve_ended()  # after the step, as the Futures' callbacks may call the engine
         return run
 
     def admit(self) -> None:
-        while self.leaving:
-            if (task := self.leaving.popleft()) in self.scheduler.tasks:
+        if self.must_clear or self.closed:
+            self.must_clear = False
+            self.scheduler.clear()
+        while self.cancelled:
+            if (task := self.cancelled.popleft()) in self.scheduler.tasks:
                 self.scheduler.remove(task)
             self.ended.append((task, None))
-        while self.arrived:
-            if (task := self.arrived.popleft()).done:  # it has failed while it was set aside
-                self.ended.append((task, None))
-            elif (ticket := self.tickets.get(task)) and not ticket.promise.cancelled():
-                self.scheduler.add(task)
-        if self.closed:
-            self.scheduler.clear()
+        with self.lock:
+            while self.arrived:
+                if (task := self.arrived.popleft()).done:  # its mask has failed on a worker thread
+                    self.ended.append((task, None))
+                elif (entry := self.entries.get(task)) and not entry.promise.cancelled():
+                    self.scheduler.add(task)
 
     def run_batch(self) -> None:
-        began = time.perf_counter()
-        outcomes = self.scheduler.step()
-        self.totals.seconds += time.perf_counter() - began
-        self.ended += outcomes.items()
-        for task in list(self.scheduler.tasks):
-            if (ticket := self.tickets.get(task)) and ticket.watch:
-                self.try_for(task, ticket.watch)
+        self.ended += self.scheduler.step().items()
+        for task in dict.fromkeys(self.scheduler.batch.values()):
+            if task in self.scheduler.tasks and (entry := self.entries.get(task)) and entry.watch:
+                self.try_for(task, entry.watch)
 
     def prepare_masks(self) -> None:
-        """Among several callers, a task with a slow guide sits out while its next mask is worked out aside."""
+        """Among several callers, skip a task with a slow guide while a worker thread computes its next mask."""
         with self.lock:
-            if self.worker is None and len({ticket.caller for ticket in self.tickets.values()}) < 2:
+            if self.background is None and len({entry.caller for entry in self.entries.values()}) < 2:
                 return
         constrained: dict[Task, list[Row]] = {}
-        seated = ((task, row) for task in self.scheduler.tasks for row, _ in task.work())
-        for task, row in islice(seated, self.scheduler.batch_size):
+        next_batch = ((task, row) for task in self.scheduler.tasks for row, _ in task.work())
+        for task, row in islice(next_batch, self.scheduler.batch_size):
             if self.masks.lacks_mask(row):
                 constrained.setdefault(task, []).append(row)
         for task, rows in constrained.items():
-            work_out = partial(self.masks.work_out, rows)
+            compute = partial(self.masks.compute, rows)
             if rows[0].guide in self.masks.slow:
                 self.scheduler.remove(task)  # the prefix cache keeps its tokens
-                self.lanes.submit(rows[0].guide, work_out).add_done_callback(partial(self.rejoin, task))
+                self.workers.submit(rows[0].guide, compute).add_done_callback(partial(self.rejoin, task))
             else:
-                self.try_for(task, work_out)
+                self.try_for(task, compute)
 
-    def rejoin(self, task: Task, aside: Future[None]) -> None:
-        if (error := aside.exception()) is None:
+    def rejoin(self, task: Task, masks: Future[None]) -> None:
+        if (error := masks.exception()) is None:
             self.arrived.append(task)
         else:
             self.ended.append((task, error))
-        self.news.set()
+        wake(self.wakeup)
 
     def try_for(self, task: Task, action: Callable[[], None]) -> None:
         """Do something between steps that may end this task, and no other."""
@@ -207,39 +218,79 @@ class Stepper:
 
     # --------------------------------------------------------------------------------------------------- endings
 
-    def settle_ended(self) -> None:
-        """Tell all their Futures first, and only then pass on a Ctrl-C."""
-        interrupt = None
-        while True:
-            try:
-                self.settle(*self.ended.popleft())
-            except IndexError:  # not a test beforehand, as several threads may be at it
-                return raise_ctrl_c(interrupt)
-            except KeyboardInterrupt as error:
-                interrupt = error
-
-    def settle(self, task: Task, error: BaseException | None) -> None:
+    def fail_all(self, error: BaseException) -> None:
         with self.lock:
-            ticket = self.tickets.pop(task, None)
-        if ticket is None or not ticket.promise.set_running_or_notify_cancel():
+            self.must_clear = True
+            self.arrived.clear()
+            self.ended += [(task, error) for task in self.entries]
+
+    def resolve_ended(self) -> None:
+        """Several threads may be at this. What one leaves at a Ctrl-C, the next step resolves."""
+        while self.ended:
+            entry = None
+            try:
+                with self.lock:
+                    if not self.ended:
+                        return
+                    task, error = self.ended[0]
+                    if entry := self.entries.get(task):
+                        del self.entries[task]
+                    del self.ended[0]
+                if entry:
+                    self.resolve(task, entry.promise, error)
+                    wake(entry.caller or self.wakeup)
+            except KeyboardInterrupt as interrupt:
+                if entry and not entry.promise.done():
+                    entry.promise.set_exception(carried(interrupt))
+                raise
+
+    def resolve(self, task: Task, promise: Promise, error: BaseException | None) -> None:
+        if not promise.set_running_or_notify_cancel():
             return
         results: list[Result] = []
         try:
             results = task.results() if error is None else []
-        except BaseException as raised:  # from a logits processor or a validator
+        except BaseException as raised:  # from a hook, a logits processor or a validator
             error = raised
         with self.lock:
             self.totals.count(results)
         try:
             if error is None:
-                ticket.promise.set_result(results)
+                promise.set_result(results)
             else:
-                ticket.promise.set_exception(carried(error))
+                promise.set_exception(carried(error))
         except BaseException as raised:  # from a callback; Future itself logs and drops only an Exception
             error = raised
             if not is_ctrl_c(error):
-                logging.getLogger("concurrent.futures").exception("exception calling callback for %r", ticket.promise)
+                logging.getLogger("concurrent.futures").exception("exception calling callback for %r", promise)
         raise_ctrl_c(error)
+
+
+STEPPERS: WeakSet[Stepper] = WeakSet()
+
+
+def after_fork() -> None:
+    """A child process has none of its parent's threads, which may have held a lock or been half through a step."""
+    for stepper in STEPPERS:
+        stepper.reset_threads()
+        stepper.fail_all(RuntimeError("this prompt was started before a fork, so only the parent process finishes it"))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=after_fork)
+
+
+def wake(wakeup: Wakeup) -> None:
+    if wakeup.empty():
+        wakeup.put(None)
+
+
+def sleep(wakeup: Wakeup, seconds: float) -> bool:
+    """True if another thread has cut it short."""
+    with suppress(Empty):
+        wakeup.get(timeout=seconds)
+        return True
+    return False
 
 
 def is_ctrl_c(error: BaseException | None) -> bool:

@@ -119,18 +119,18 @@ def test_a_grammar_compiles_once_while_the_others_go_on(endless, monkeypatch, as
 
 
 @pytest.mark.parametrize("options", [{}, {"n": 2, "temperature": 1, "seed": 0}, {"num_beams": 2}])
-def test_slow_masks_are_worked_out_aside_and_change_no_text(endless, monkeypatch, options):
+def test_slow_masks_are_computed_on_a_worker_thread_and_change_no_text(endless, monkeypatch, options):
     options = options | {"regex": "[a-h][i-p][q-z][0-9]"}
     expected, real = generate(*endless, "Hi", **options), Guide.mask
     held, may_end = threading.Event(), threading.Event()
 
     def mask(self, state):
-        if threading.current_thread().name == "nanobatch aside":
+        if threading.current_thread().name == "nanobatch worker":
             held.set()
             assert may_end.wait(PATIENCE)
         return real(self, state)
 
-    monkeypatch.setattr("engine.aside.SLOW_MASK", -1)
+    monkeypatch.setattr("engine.workers.SLOW_MASK", -1)
     monkeypatch.setattr(Guide, "mask", mask)
     with Engine(*endless) as engine:
         slow = engine.submit("Hi", **options)
@@ -144,7 +144,7 @@ def test_slow_masks_are_worked_out_aside_and_change_no_text(endless, monkeypatch
 @pytest.mark.parametrize("error", [ValueError, ZeroDivisionError])
 def test_a_mask_that_fails_ends_only_its_own_prompt(endless, monkeypatch, error, slow):
     real = Guide.mask
-    monkeypatch.setattr("engine.aside.SLOW_MASK", -1 if slow else 99)
+    monkeypatch.setattr("engine.workers.SLOW_MASK", -1 if slow else 99)
     monkeypatch.setattr(Guide, "mask", lambda self, at: (real if at == self.start else raising(error("no")))(self, at))
     with Engine(*endless) as engine:
         good, bad = engine.submit("Hi", max_new_tokens=50), engine.submit("Hi", regex="[a-z]{40}")

@@ -51,7 +51,7 @@ class Gate:
             assert self.opened.wait(PATIENCE)
 
 
-def test_no_padding_is_computed_and_seats_are_refilled_at_once(endless):
+def test_no_padding_is_computed_and_slots_are_refilled_at_once(endless):
     prompts = [p | {"max_new_tokens": n} for p, n in zip(random_prompts([3, 50, 9, 20]), (30, 10, 10, 10), strict=True)]
     with watching(endless[0]) as steps:
         generate(*endless, prompts, batch_size=2)
