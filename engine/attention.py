@@ -13,9 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.memory import to_device
+from checkpoint.files import gist
+from engine.memory import is_out_of_memory, to_device
 from engine.paged import Chunk
 from model import Attend
+from report import warn
 
 FLASH_PAGE = 256  # the least that FlashAttention 2 takes
 MOST_GATHERED = 2**15  # keys in one call, which bounds the memory that their copies take
@@ -58,6 +60,7 @@ def in_place(chunks: list[Chunk], size: int, device: torch.device) -> Reader:
         mixed = varlen_attn(
             q.contiguous(), pages[:, 0], pages[:, 1], query_starts, key_starts, max(n_new), max(n_keys),
             window_size=(window - 1 if window else -1, 0), enable_gqa=True, seqused_k=used, block_table=tables,
+            num_splits=1,  # with the keys split, torch 2.13 writes every row's result over row 0's (pytorch#194167)
         )  # fmt: skip
         assert isinstance(mixed, Tensor)
         return mixed
@@ -69,10 +72,10 @@ def gathering(chunks: list[Chunk], size: int, device: torch.device) -> Reader:
     """Copy the rows' keys and values into a padded batch. Rows of very unlike lengths go in different batches."""
     alike = defaultdict(list)
     for chunk, end in zip(chunks, accumulate(len(chunk.ids) for chunk in chunks), strict=True):
-        alike[len(chunk.ids) > 1, len(chunk.ids) > 16, (chunk.positions.stop // 256).bit_length()].append((chunk, end))
+        alike[len(chunk.ids) > 1, len(chunk.ids) > 16, power_of_2(chunk.positions.stop, 256)].append((chunk, end))
     batches = []
-    for (_, _, length), group in alike.items():
-        step = max(1, MOST_GATHERED // (256 << length))
+    for (_, _, most_keys), group in alike.items():
+        step = max(1, MOST_GATHERED // most_keys)
         batches += [padded_batch(group[i : i + step], size, device) for i in range(0, len(group), step)]
 
     def read(pages: Tensor, q: Tensor, window: int | None) -> Tensor:
@@ -94,32 +97,62 @@ def gathering(chunks: list[Chunk], size: int, device: torch.device) -> Reader:
     return read
 
 
-def padded_batch(group: list[tuple[Chunk, int]], size: int, device: torch.device) -> tuple[Tensor, ...]:
-    """Indices for B chunks, each given with its end in the flat run, padded to T queries and S keys.
+def power_of_2(n: int, least: int = 1) -> int:
+    return max(1 << (n - 1).bit_length(), least)
 
-    A short row repeats its last query and its last key. What lies past them is unwritten, and may be NaN.
+
+def batch_shape(chunks: list[Chunk], device: torch.device) -> tuple[int, int, int]:
+    """Rows B, queries T and keys S. A GPU gets few shapes: for each, cuDNN builds a plan and MPS keeps buffers."""
+    B, T, S = len(chunks), max(len(chunk.ids) for chunk in chunks), max(chunk.positions.stop for chunk in chunks)
+    if device.type == "cpu":
+        return B, T, S
+    return power_of_2(B), power_of_2(T, 16 if T > 1 else 1), power_of_2(S, 128)
+
+
+def padded_batch(group: list[tuple[Chunk, int]], size: int, device: torch.device) -> tuple[Tensor, ...]:
+    """Indices for chunks, each given with its end in the flat run, padded to B rows of T queries and S keys.
+
+    Padding repeats the last row, and a row's last query and last key. What lies past that key may be NaN.
     """
-    chunks = [chunk for chunk, _ in group]
-    T, S = max(len(chunk.ids) for chunk in chunks), max(chunk.positions.stop for chunk in chunks)
-    columns = to_device([(end - len(c.ids), c.start, len(c.ids)) for c, end in group], device)
-    first_token, start, n_new = columns.T[..., None]  # each (B, 1)
-    new, key = torch.arange(T, device=device).minimum(n_new - 1), torch.arange(S, device=device)  # (B, T), (S,)
-    written = key.minimum(start + n_new - 1)  # (B, S)
-    slots = to_device(padded_tables(chunks), device).gather(1, written // size) * 2 * size + written % size
-    real = [b * T + t for b, chunk in enumerate(chunks) for t in range(len(chunk.ids))]
+    B, T, S = batch_shape([chunk for chunk, _ in group], device)
+    real = [b * T + t for b, (chunk, _) in enumerate(group) for t in range(len(chunk.ids))]
     tokens = [token for chunk, end in group for token in range(end - len(chunk.ids), end)]
-    return first_token + new, slots, (start + new)[..., None] - key, to_device(real, device), to_device(tokens, device)
+    group = group + group[-1:] * (B - len(group))
+    columns = to_device([(end - len(chunk.ids), chunk.start, len(chunk.ids)) for chunk, end in group], device)
+    first_token, start, n_new = columns.T[..., None]  # each (B, 1)
+    new = torch.arange(T, device=device).minimum(n_new - 1)  # (B, T)
+    key = torch.arange(S, device=device)  # (S,)
+    written = key.minimum(start + n_new - 1)  # (B, S)
+    tables = to_device(padded_tables([chunk for chunk, _ in group]), device)  # (B, pages)
+    slots = tables.gather(1, written // size) * 2 * size + written % size  # (B, S)
+    age = (start + new).int()[..., None] - key.int()  # (B, T, S)
+    return first_token + new, slots, age, to_device(real, device), to_device(tokens, device)
 
 
 @cache
 def has_flash(device: torch.device, dtype: torch.dtype, H: int, KV: int, D: int) -> bool:
     """Whether FlashAttention runs here for such heads, and gives what the plain way gives."""
-    pages = torch.arange(3 * 2 * FLASH_PAGE * KV * D, device=device).sin().to(dtype).view(3, 2, FLASH_PAGE, KV, D)
-    pages[0, :, 9:] = pages[1, :, 4:] = torch.nan
-    chunks = [Chunk([0] * 5, FLASH_PAGE - 1, [2, 1], 0), Chunk([0], 8, [0], 0)]
-    q = torch.arange(6 * H * D, device=device).cos().to(dtype).view(6, H, D)
     try:
-        flash, plain = (reader(chunks, FLASH_PAGE, device) for reader in (in_place, gathering))
-        return all(torch.allclose(flash(pages, q, w), plain(pages, q, w), atol=0.02, rtol=0.02) for w in (None, 3))
-    except (ImportError, RuntimeError, TypeError, ValueError):  # an older PyTorch, an older GPU, float32
-        return False
+        if flash_agrees(device, dtype, H, KV, D):
+            return True
+        cause = "it gives other results than the plain way"
+    except (ImportError, RuntimeError, TypeError, ValueError) as error:  # an older PyTorch, or an older GPU
+        if is_out_of_memory(error):
+            raise
+        cause = gist(error)
+    warn(f"attention runs without FlashAttention, which is slower ({cause}); it needs torch 2.13 and an Ampere GPU")
+    return False
+
+
+def flash_agrees(device: torch.device, dtype: torch.dtype, H: int, KV: int, D: int) -> bool:
+    """A long row beside a short one, as a kernel may treat many keys in another way than few."""
+    generator = torch.Generator().manual_seed(0)
+    pages = torch.randn(9, 2, FLASH_PAGE, KV, D, generator=generator, device="cpu").to(device, dtype)
+    pages[0, :, 9:] = pages[1, :, 4:] = torch.nan  # unwritten
+    for n_new in 5, 1:  # a step with a prompt, and pure decoding
+        long = Chunk([0] * n_new, 7 * FLASH_PAGE + 4 - n_new, [8, 7, 6, 5, 4, 3, 2, 1], 0)
+        flash, plain = (reader([long, Chunk([0], 8, [0], 0)], FLASH_PAGE, device) for reader in (in_place, gathering))
+        q = torch.randn(n_new + 1, H, D, generator=generator, device="cpu").to(device, dtype)
+        if not all(torch.allclose(flash(pages, q, w), plain(pages, q, w), atol=0.02, rtol=0.02) for w in (None, 3)):
+            return False
+    return True

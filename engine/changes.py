@@ -17,7 +17,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
-PLUMBING = frozenset(vars(nn.Module())) - {
+LINE = 4096  # bytes in a row of checksum's table
+# What every module has and no forward pass depends on.
+IGNORED = frozenset(vars(nn.Module())) - {
     "_modules",
     "_parameters",
     "_buffers",
@@ -33,7 +35,7 @@ def fingerprint(value: Any, known: dict[int, Hashable]) -> Hashable:
     if isinstance(value, list | tuple):
         return tuple(fingerprint(item, known) for item in value)
     if isinstance(value, dict):
-        return tuple((key, fingerprint(item, known)) for key, item in value.items() if key not in PLUMBING)
+        return tuple((key, fingerprint(item, known)) for key, item in value.items() if key not in IGNORED)
     if id(value) not in known:
         known[id(value)] = id(value)
         if isinstance(value, nn.Module):
@@ -44,18 +46,22 @@ def fingerprint(value: Any, known: dict[int, Hashable]) -> Hashable:
 
 
 def checksum(tensor: Tensor) -> Hashable:
-    """It reads the numbers themselves, as a tensor's version counter misses what is done through `.data`."""
-    if not tensor.is_floating_point() or tensor.is_meta:  # quantised weights, which nobody trains
+    """It reads the bits themselves, as a tensor's version counter misses what is done through `.data`."""
+    if not tensor.is_floating_point() or tensor.is_meta:  # packed or quantised weights, which are frozen
         return tensor.data_ptr()
-    if tensor.dim() > 1:  # a matrix is known by its answer to one input
-        with torch.autocast("cpu", enabled=False):
-            tensor = tensor.flatten(0, -2) @ probe(tensor.shape[-1], tensor.dtype, tensor.device)
-    return zlib.crc32(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-
-
-@cache
-def probe(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.arange(1, size + 1, device=device).sin().to(dtype)
+    if hasattr(tensor, "__tensor_flatten__"):  # another library's subclass, which keeps its numbers in other tensors
+        return tuple(checksum(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    data = tensor.to_dense().contiguous().view(-1).view(torch.uint8)
+    if data.storage_offset() % 8:
+        data = data.clone()
+    # Lay the bytes out as a table. Its columns' sums are of integers, so they round no change away. Its rows' sums
+    # catch what those miss: numbers that trade places within a column, and pairs of signs that flip.
+    end = len(data) - len(data) % LINE
+    table = data[:end].view(-1, LINE)
+    floats = table.view(torch.float64 if tensor.dtype == torch.float64 else torch.float32)
+    sums = table.view(torch.int64).sum(0), floats.sum(1)
+    summary = torch.cat([*(part.view(torch.uint8) for part in sums), data[end:]]) if len(table) > 1 else data
+    return zlib.crc32(summary.cpu().numpy().data)
 
 
 def version(tensor: Tensor) -> int:

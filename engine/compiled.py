@@ -5,6 +5,7 @@ or an edited forward, or if the two disagree on a probe.
 """
 
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -61,13 +62,14 @@ def made_of(module: nn.Module, fingerprint: Hashable, make: Any) -> Any:
     """make(), or None if the module is unfit; remembered for as long as the fingerprint stays the same."""
     if any(map(is_hooked, module.modules())):
         return None
-    if module not in MADE or MADE[module][0] != fingerprint:
+    stamp, made = MADE.get(module, (None, None))  # read once, as another thread's engine may be here too
+    if stamp != fingerprint:
+        made = None
         MADE.pop(module, None)  # first, to make room
-        try:
-            MADE[module] = fingerprint, make()
-        except Unfit:
-            MADE[module] = fingerprint, None
-    return MADE[module][1]
+        with suppress(Unfit):
+            made = make()
+        MADE[module] = fingerprint, made
+    return made
 
 
 def require(condition: object) -> None:
@@ -141,7 +143,7 @@ def with_rope(block: kernels.Block, rope: Rope | None, n_positions: int, head_di
     cos, sin = (table.flatten(1).float().contiguous() for table in rope)
     if cos.shape != sin.shape or len(cos) != n_positions or cos.shape[1] > head_dim or cos.shape[1] % 2:
         raise ValueError(f"RoPE tables of shape {tuple(rope[0].shape)} do not fit heads of {head_dim} channels")
-    return kernels.Block(**block.values, n_turned=cos.shape[1], cos=cos, sin=sin)
+    return kernels.Block(**block.values | {"n_turned": cos.shape[1], "cos": cos, "sin": sin})
 
 
 def agrees(compiled: kernels.Block, block: Block, config: Config, dtype: torch.dtype) -> bool:

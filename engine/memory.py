@@ -1,8 +1,10 @@
 """How much memory there is to spend, how to get it cheaply, and how to tell that it has run out."""
 
 import math
+import mmap
 import os
 import re
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -11,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+ARENA_BYTES = 2**26
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 # A container's limit, its use, and the part of that use which is only cached files; for cgroups v2 and v1.
 CGROUP_FILES = [
@@ -72,6 +74,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(by_wording)
 
 
+@torch.inference_mode(False)  # it may outlive a caller's inference mode, and would then refuse to be written to
 def uninitialised(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
     """Like torch.empty, but a large one comes from numpy, which asks Linux for huge pages: fewer page faults."""
     size = math.prod(shape) * dtype.itemsize
@@ -81,29 +84,33 @@ def uninitialised(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devi
     return memory[-memory.data_ptr() % 64 :][:size].view(dtype).view(shape)  # from the start of a cache line
 
 
-class Arena:
-    """Memory for weights. Most matrices are smaller than a huge page, so they are laid end to end in larger pieces.
+class Arena(threading.local):
+    """Memory for weights. Most matrices are smaller than a huge page, so they are laid end to end in larger mappings.
 
     A step reads all of them once. On ordinary pages it would stop every 4 KiB to look up an address.
     """
 
-    def __init__(self) -> None:
-        self.piece: weakref.ref[NDArray[np.uint8]] | None = None  # it lives as long as any tensor in it
-        self.used = 0
-        self.lock = threading.Lock()
+    mapping: mmap.mmap | None = None
+    used = 0
 
+    @torch.inference_mode(False)
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if not 2**16 <= size <= 2**24:
+        if sys.platform != "linux" or not 2**16 <= size <= ARENA_BYTES // 4:
             return uninitialised(shape, dtype)
-        with self.lock:
-            piece = self.piece() if self.piece else None
-            if piece is None or self.used + size + 64 > len(piece):
-                piece = np.empty(2**26, np.uint8)
-                self.piece, self.used = weakref.ref(piece), 0
-            start = self.used + -(piece.ctypes.data + self.used) % 64
-            self.used = start + size
-        return torch.from_numpy(piece[start : start + size]).view(dtype).view(shape)
+        if self.mapping is None or self.used + size > ARENA_BYTES:
+            try:
+                self.mapping, self.used = mmap.mmap(-1, ARENA_BYTES, mmap.MAP_PRIVATE), 0
+            except OSError:  # there may still be room for this one matrix
+                return uninitialised(shape, dtype)
+            with suppress(OSError):  # a kernel without huge pages
+                self.mapping.madvise(mmap.MADV_HUGEPAGE)
+        start, length = self.used, size + -size % mmap.PAGESIZE
+        self.used += length
+        memory = np.frombuffer(self.mapping, np.uint8, size, start)
+        # Its pages go back to the system when it dies, however long its neighbours live.
+        weakref.finalize(memory, self.mapping.madvise, mmap.MADV_DONTNEED, start, length).atexit = False
+        return torch.from_numpy(memory).view(dtype).view(shape)
 
 
 WEIGHTS = Arena()

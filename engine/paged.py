@@ -32,6 +32,7 @@ class Chunk:
     start: int  # the first one's position
     pages: list[int]  # all that these tokens can see
     n_logits: int  # this many of the last ones get logits
+    hooked: Row | None = None  # the row, if it has hooks to run
 
     @property
     def positions(self) -> range:
@@ -122,6 +123,8 @@ class PagedCache:
     def borrow(self, row: Row) -> None:
         """Move the row on to the end of its longest cached prefix. What it needs logits for, it has to compute."""
         self.tables.setdefault(row, [])
+        if row.request.hooks:  # they see every position
+            return
         index, wanted = row.n_cached // self.size, row.next_logits_at
         while index * self.size < wanted:
             length, page = self.tree.closest(*self.prefix_key(row, index, min((index + 1) * self.size, wanted)))
@@ -138,6 +141,8 @@ class PagedCache:
 
     def publish(self, row: Row, first: int) -> None:
         """Enter the row's pages in the tree, from the first-th on."""
+        if row.request.hooks:  # they may have changed its keys and values
+            return
         for index in range(first, self.pages_for(row.n_cached)):
             parent, tokens = self.prefix_key(row, index, min((index + 1) * self.size, row.n_cached))
             own, (length, other) = self.tables[row][index], self.tree.closest(parent, tokens)

@@ -1,14 +1,14 @@
 """One forward pass over a step's chunks, by the fastest way that gives what the model's own Python gives.
 
 where              blocks and head                                          attention
-x86, compiler      kernels.c; PyTorch for those that compiled.py leaves     kernels.c
-x86, bridged       its own modules, with kernels.c for each linear layer    kernels.c
-elsewhere          PyTorch                                                  attention.py
+CPU                kernels.c; PyTorch for those that compiled.py leaves     kernels.c
+CPU, bridged       its own modules, with kernels.c for each linear layer    kernels.c
+GPU, no compiler   PyTorch                                                  attention.py
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -35,9 +35,12 @@ from engine.paged import PAGE, Chunk, Layout
 from engine.quantize import QuantizedLinear
 from model import Transformer
 from report import warn
+from row.callbacks import run_hook
 
-ROPE_STRETCH = 256  # positions. Tables are always computed in these pieces, so that their rounding is always the same
+ROPE_PIECE = 256  # positions. Tables are always computed in these pieces, so that their rounding is always the same
 WIDEST_HEAD = 1024  # channels; kernels.c keeps a tile's heads on the stack
+
+AfterBlock = Callable[[int, Tensor], Tensor]  # (layer, x) -> x
 
 
 class Runner:
@@ -56,6 +59,7 @@ class Runner:
         self.is_quantised = any(isinstance(module, QuantizedLinear) for module in self.modules)
         if self.is_quantised and not self.has_kernels:
             warn("quantised weights have kernels only for x86 CPUs with a C compiler; here they save memory, not time")
+        self.dtype = next(model.parameters()).dtype
         self.layout = self.choose_layout()
 
         self.blocks: list[kernels.Block | None] = []  # None for each that runs in Python; empty if the model does
@@ -70,8 +74,9 @@ class Runner:
                 self.compile(known)
         elif isinstance(model, Bridged) and self.has_kernels and not self.is_opaque:  # a hook might change weights
             self.compile_linears(known)
-        self.stages: list[kernels.Stretch | int] = []  # compiled blocks, or the number of one that runs in Python
-        self.n_positions = 0  # that their RoPE tables have
+        self.stages: list[tuple[int, kernels.Stretch | None]] = []  # last layer, and None if it runs in Python
+        self.hooked_layers: set[int] = set()  # that the stages were planned for
+        self.n_positions = 0  # in the compiled blocks' RoPE tables
         self.logits = uninitialised((0, config.vocab_size), torch.float32)
         # Memory is slow beside the kernels, so a step of a few tokens takes no longer than a step of one.
         self.spare_tokens = 6 if self.head and all(self.blocks) and not hooked else 0
@@ -99,13 +104,13 @@ class Runner:
         blocks = getattr(model, "blocks", [])
         devices = [next(block.parameters(), next(model.parameters())).device for block in blocks]
         devices += [model.device] * (config.n_layers - len(devices))
-        dtype, size = next(model.parameters()).dtype, PAGE
+        dtype, size = self.dtype, PAGE
         if self.has_kernels:
             # Beside quantised weights, float32 keys and values are a waste of memory and of the time to read them. Not
             # if the keys have a bias: it can give all scores so large a common part that 16 bits lose the rest.
             is_half = dtype == torch.float16 or (self.is_quantised and not config.qkv_bias)
             dtype = torch.float16 if is_half else torch.float32
-        elif all(device.type == "cuda" and has_flash(device, dtype, H, KV, D) for device in set(devices)):
+        elif dtype.itemsize == 2 and all(d.type == "cuda" and has_flash(d, dtype, H, KV, D) for d in set(devices)):
             size = FLASH_PAGE
         return Layout(tuple(devices), dtype, 2 * KV * D, size)
 
@@ -113,9 +118,7 @@ class Runner:
         model, C = self.model, self.model.config.width
         for block in model.blocks:
             stamp = known[id(block)], model.config
-            self.blocks.append(
-                made_of(block, stamp, partial(compile_block, block, model.config, self.tensors[0].dtype))
-            )
+            self.blocks.append(made_of(block, stamp, partial(compile_block, block, model.config, self.dtype)))
         outputs = getattr(model.head, "out_features", 0)
         head = made_of(model.head, known[id(model.head)], partial(compile_linear, model.head, C, outputs))
         norm = made_of(model.norm, known[id(model.norm)], partial(compile_norm, model.norm, C))
@@ -132,31 +135,35 @@ class Runner:
         """The logits (kept tokens, V) that the chunks ask for, which the caller may change. layers: the pages."""
         model, config = self.model, self.model.config
         ids, positions, keep = flat_run(chunks, model.device)
-        if not self.has_kernels:
-            attend = paged_attend(chunks, layers, self.layout.size)
-            logits: Tensor = model(ids, positions=positions, attend=attend, keep=keep)
+        hooked_layers = {layer for chunk in chunks if chunk.hooked for layer in chunk.hooked.request.hooks or ()}
+        after_block = partial(run_hooks, chunks, hooked_layers, self.dtype)
+        step = kernels.step_for(chunks, layers, config.n_heads, config.head_dim) if self.has_kernels else None
+        if step and self.blocks:
+            self.plan_stages(step.longest, hooked_layers)
+            logits = self.forward(ids, positions, keep, step, after_block)
         else:
-            step = kernels.step_for(chunks, layers, config.n_heads, config.head_dim)
-            if self.blocks:
-                logits = self.forward(ids, positions, keep, step)
-            else:
-                attend = partial(kernels.run_attention, step)
-                logits = with_forwards(self.linears, partial(model, ids, positions=positions, attend=attend, keep=keep))
+            attend = partial(kernels.run_attention, step) if step else paged_attend(chunks, layers, self.layout.size)
+            hooks = {"after_block": after_block} if hooked_layers else {}
+            call = partial(model, ids, positions=positions, attend=attend, keep=keep, **hooks)
+            logits = with_forwards(self.linears, call)
         return logits.clone() if self.is_opaque and not self.head else logits  # a hook may have kept them
 
-    def forward(self, ids: Tensor, positions: Tensor, keep: Tensor, step: kernels.Step) -> Tensor:
+    def forward(
+        self, ids: Tensor, positions: Tensor, keep: Tensor, step: kernels.Step, after_block: AfterBlock
+    ) -> Tensor:
         """Transformer.forward, with each stretch of compiled blocks as one call."""
-        model = self.model
-        self.plan_stages(step.longest)
+        model, last = self.model, len(self.blocks) - 1
         x = model.embedded(ids, positions)  # (N, C)
         dtype = x.dtype
         ropes = [] if all(self.blocks) else model.ropes(positions, dtype)
-        for stage in self.stages:
-            if isinstance(stage, int):
-                x = model.blocks[stage](x.to(dtype), ropes[stage], partial(kernels.run_attention, step))
+        c_selects = self.blocks[last] is not None and last not in self.hooked_layers  # the tokens that get logits
+        for layer, stretch in self.stages:
+            if stretch is None:
+                x = model.blocks[layer](x.to(dtype), ropes[layer], partial(kernels.run_attention, step))
             else:
-                x = stage.run(x, step, end_the_model=stage is self.stages[-1])
-        if not self.blocks[-1]:
+                x = stretch.run(x, step, end_the_model=c_selects and layer == last)
+            x = after_block(layer, x)
+        if not c_selects:
             x = x[keep]
         if self.head is None:
             logits: Tensor = model.head(model.norm(x.to(dtype)))
@@ -166,23 +173,47 @@ class Runner:
             self.logits = uninitialised((2 * len(x), head.outputs), torch.float32)
         return kernels.run_linear(head, x, norm, out=self.logits[: len(x)])
 
-    def plan_stages(self, n_positions: int) -> None:
-        """Anew whenever a row outgrows the RoPE tables."""
-        if n_positions <= self.n_positions:
+    def plan_stages(self, n_positions: int, hooked_layers: set[int]) -> None:
+        """Join compiled blocks into stretches. One ends at a block that runs in Python, or where a row has a hook."""
+        if n_positions > self.n_positions:
+            self.extend_ropes(n_positions)
+        elif self.stages and hooked_layers == self.hooked_layers:
             return
-        n_positions = max(1 << (n_positions - 1).bit_length(), ROPE_STRETCH)
-        stretches = torch.arange(n_positions, device="cpu").split(ROPE_STRETCH)
-        pieces = [self.model.ropes(positions, torch.float32) for positions in stretches]
-        tables, turning = {}, []
+        stages: list[tuple[int, kernels.Stretch | None]] = []
+        stretch: list[kernels.Block] = []
+        for layer, (block, following) in enumerate(pairwise([*self.blocks, None])):
+            if block is None:
+                stages.append((layer, None))
+                continue
+            stretch.append(block)
+            if following is None or layer in hooked_layers:
+                stages.append((layer, kernels.Stretch(stretch)))
+                stretch = []
+        self.stages, self.hooked_layers = stages, hooked_layers
+
+    def extend_ropes(self, n_positions: int) -> None:
+        """Give the compiled blocks RoPE tables of at least this length."""
+        n_positions = max(1 << (n_positions - 1).bit_length(), ROPE_PIECE)
+        ranges = torch.arange(n_positions, device="cpu").split(ROPE_PIECE)
+        pieces = [self.model.ropes(positions, torch.float32) for positions in ranges]
+        tables, blocks = {}, []
         for block, own in zip(self.blocks, zip(*pieces, strict=True), strict=True):
             if own[0] is not None and id(own[0]) not in tables:  # layers that turn alike share their tables
                 tables[id(own[0])] = torch.cat([cos for cos, _ in own]), torch.cat([sin for _, sin in own])
-            turning.append(block and with_rope(block, tables.get(id(own[0])), n_positions, self.model.config.head_dim))
-        stages: list[kernels.Stretch | int] = []
-        for is_compiled, layers in groupby(range(len(turning)), lambda i: turning[i] is not None):
-            run = list(layers)
-            stages += [kernels.Stretch([block for i in run if (block := turning[i])])] if is_compiled else run
-        self.stages, self.n_positions = stages, n_positions
+            blocks.append(block and with_rope(block, tables.get(id(own[0])), n_positions, self.model.config.head_dim))
+        self.blocks, self.stages, self.n_positions = blocks, [], n_positions
+
+
+def run_hooks(chunks: list[Chunk], hooked_layers: set[int], dtype: torch.dtype, layer: int, x: Tensor) -> Tensor:
+    """Give each row's hook its own part of a block's output x (N, C), in the model's dtype."""
+    if layer not in hooked_layers:
+        return x
+    hidden = x.to(dtype, copy=True)  # a module's hook may have kept x
+    for chunk, end in zip(chunks, accumulate(len(chunk.ids) for chunk in chunks), strict=True):
+        if chunk.hooked:
+            run_hook(chunk.hooked, layer, chunk.positions, hidden[end - len(chunk.ids) : end])
+    # The kernels compute in float32 for a 16-bit model too. What no hook has changed keeps those bits.
+    return hidden if x.dtype == dtype else torch.where(hidden == x.to(dtype), x, hidden)
 
 
 def has_room(parts: Sequence[nn.Module]) -> bool:

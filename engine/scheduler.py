@@ -16,7 +16,7 @@ from torch import Tensor
 from checkpoint.bridge import Bridged
 from checkpoint.devices import MODEL_LOCK, exclusive
 from engine.lookup import Lookup
-from engine.memory import free_memory, is_out_of_memory
+from engine.memory import free_memory, is_out_of_memory, to_device
 from engine.paged import WORTH_SHARING, Chunk, Layout, PagedCache
 from engine.runner import Runner
 from model import Transformer
@@ -138,7 +138,7 @@ class Scheduler:
             self.begun.add(row)
             n_logits = max(0, end - row.next_logits_at)  # 0 in the middle of a prompt; several when scoring
             pages = self.paged.tables[row][: self.paged.pages_for(end)]
-            chunks[row] = Chunk(list(row.tokens[start:end]), start, pages, n_logits)
+            chunks[row] = Chunk(list(row.tokens[start:end]), start, pages, n_logits, row if row.request.hooks else None)
             tokens -= end - start
             if tokens == 0:
                 break
@@ -149,7 +149,7 @@ class Scheduler:
         self.paged.borrow(row)
         if row not in self.begun:
             row.cached_tokens = min(row.n_cached, row.n_prompt)
-        if row.n_cached + WORTH_SHARING > row.next_logits_at:
+        if row.request.hooks or row.n_cached + WORTH_SHARING > row.next_logits_at:
             return True
         longer = self.paged.prefix_key(row, row.n_cached // self.paged.size, row.n_cached + WORTH_SHARING)
         is_first = longer not in coming
@@ -184,7 +184,7 @@ class Scheduler:
         for row, chunk in chunks.items() if most > 0 else []:
             end = chunk.positions.stop
             room = min(most, -end % self.paged.size, row.room - 1)
-            if room > 0 and end == len(row.tokens) and self.batch[row].streamed is not None:
+            if room > 0 and end == len(row.tokens) and self.batch[row].streamed is not None and not chunk.hooked:
                 guess = self.lookups.setdefault(row, Lookup()).guess(row, room)
                 chunk.ids += guess
                 chunk.n_logits += len(guess)
@@ -201,13 +201,16 @@ class Scheduler:
             n_guesses = guesses.get(row, 0)
             self.tokens_computed += len(chunk.ids)
             self.paged.commit(row, chunk.positions.stop - n_guesses)
-            offers += [(self.batch[row], row)] * (chunk.n_logits - n_guesses)
-            lines += range(at, at + chunk.n_logits - n_guesses)
+            if row.error is None:  # or its hook has raised
+                offers += [(self.batch[row], row)] * (chunk.n_logits - n_guesses)
+                lines += range(at, at + chunk.n_logits - n_guesses)
             at += chunk.n_logits
             if n_guesses:
                 guessed.append((row, chunk.ids[-n_guesses:], at - n_guesses))
         if offers:
-            take_step(offers, logits[: len(lines)] if lines[-1] < len(lines) else logits[lines], self.paged)
+            has_gaps = lines[-1] >= len(lines)
+            own = logits[to_device(lines, logits.device)] if has_gaps else logits[: len(lines)]
+            take_step(offers, own, self.paged)
         for row, guess, first in guessed:
             for i, token in enumerate(guess, first):
                 if row.done or row.tokens[row.n_cached] != token:

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
+from checkpoint.devices import exclusive
 from kvcache import KVCache
 from model import Transformer
 from report import collect, warn_of_results
@@ -48,7 +49,8 @@ def run_plain(
     requests = read_requests(prompts, defaults, tokenizer, said)
     requests = (replace(request, error=NO_BEAMS) if request.num_beams > 1 else request for request in requests)
     while tasks := [start_task(request, tokenizer, model.config) for request in islice(requests, batch_size)]:
-        run_batch(model, [row for task in tasks for row in task.rows])
+        with exclusive(model.device):
+            run_batch(model, [row for task in tasks for row in task.rows])
         for task in tasks:
             results = task.results()
             warn_of_results(task.request, results, said)

@@ -51,8 +51,11 @@ def test_prompts_of_like_length_share_one_call(tiny, monkeypatch):
     assert next(calls) == 3 * len(tiny[0].blocks)
 
 
-def documented_varlen(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size, enable_gqa, seqused_k, block_table):
+def documented_varlen(
+    q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size, enable_gqa, seqused_k, block_table, num_splits=None
+):
     """What the docs of varlen_attn and FlashAttention promise, a row at a time. Queries are a row's last tokens."""
+    assert num_splits == 1, "split keys mix up the rows: github.com/pytorch/pytorch/issues/194167"
     assert k.shape[1] % 256 == 0 and {cu_seq_q.dtype, seqused_k.dtype, block_table.dtype} == {torch.int32}
     (left, right), found = window_size, []
     for own, n_keys, table in zip(q.tensor_split(cu_seq_q[1:-1].tolist()), seqused_k, block_table, strict=True):
