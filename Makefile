@@ -17,7 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 ifeq ($(shell uname -m),x86_64)
 	for cpu in haswell cascadelake; do \
-	  $(CC) -O2 -march=$$cpu -Wall -Wextra -Werror -c engine/kernels.c -o /dev/null || exit 1; done
+	  $(CC) -O2 -march=$$cpu -Wall -Wextra -Werror -shared -fPIC engine/*.c -o /dev/null || exit 1; done
 endif
 
 bench: .venv/installed-bench

@@ -1,4 +1,4 @@
-"""The Python side of kernels.c: its structs, weights laid out as it reads them, and the calls.
+"""The Python side of kernels.c: the structs of kernels.h, and the calls.
 
 C trusts what it is given. So every size here comes from the tensor that it describes, and every index is checked.
 """
@@ -19,11 +19,10 @@ from engine.memory import WEIGHTS, to_device, uninitialised
 from engine.paged import PAGE, Chunk
 
 PANEL = GROUP = 32  # outputs in a panel; inputs that are quantised together
-MOST_ROWS = 12  # of a tile, on any CPU
 FLOAT32, FLOAT16, INT8, INT4 = range(4)
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
 RELU, SILU, GELU, GELU_TANH = range(1, 5)
-INT, LONG, FLOAT, POINTER = ctypes.c_int, ctypes.c_long, ctypes.c_float, ctypes.c_void_p
+INT, LONG, FLOAT, POINTER = ctypes.c_int32, ctypes.c_int64, ctypes.c_float, ctypes.c_void_p
 
 
 class Struct(ctypes.Structure):
@@ -71,7 +70,7 @@ class Step(Struct):
 
 
 class Work(Struct):
-    _fields_ = fields((INT, "threads"), (POINTER, "inputs codes offsets steps common qkv mixed hidden scores me"))
+    _fields_ = fields((INT, "threads"), (POINTER, "inputs codes offsets steps common qkv mixed hidden"))
 
 
 # ---------------------------------------------------------------------------------------------------------- weights
@@ -138,18 +137,17 @@ def n_threads() -> int:
     return 1 if hasattr(kept, "has_forked") else torch.get_num_threads()
 
 
-def work_for(n_tokens: int, widest: int, longest: int = 0) -> Work:
-    """Room for a call. Fresh memory is slow at its first touch, so each thread keeps what it had."""
-    threads, width = n_threads(), -(-widest // GROUP) * GROUP + GROUP
-    work = getattr(kept, "work", None)
-    needs = (n_tokens, n_tokens * width, threads * MOST_ROWS * longest)
-    if work is None or any(need > size for need, size in zip(needs, kept.sizes, strict=True)):
-        rows, cells, scores = kept.sizes = [1 << need.bit_length() for need in needs]
-        sizes = dict.fromkeys(["inputs", "codes", "offsets", "qkv", "mixed", "hidden"], cells)
-        sizes |= {"steps": rows, "common": rows, "scores": scores}
-        buffers = {name: uninitialised((size,), torch.float32) for name, size in sizes.items()}
-        work = kept.work = Work(**buffers)
-    work.threads = threads
+def work_for(n_tokens: int, widest: int) -> Work:
+    """Buffers for a call. Fresh memory is slow at its first touch, so each thread keeps the ones that it had."""
+    cells = n_tokens * (-(-widest // GROUP) * GROUP + GROUP)  # see stride_of in linear.c
+    work: Work | None = getattr(kept, "work", None)
+    if work is None or n_tokens > len(work.values["steps"]) or cells > len(work.values["inputs"]):
+        work = kept.work = None  # first, to free its memory
+        rows, cells = 1 << (n_tokens - 1).bit_length(), 1 << (cells - 1).bit_length()
+        sizes = dict.fromkeys(["inputs", "qkv", "mixed", "hidden"], cells)  # in words of four bytes
+        sizes |= {"codes": cells // 4, "offsets": cells // (GROUP // 2), "steps": rows, "common": rows}
+        work = kept.work = Work(**{name: uninitialised((size,), torch.float32) for name, size in sizes.items()})
+    work.threads = n_threads()
     return work
 
 
@@ -202,7 +200,7 @@ class Stretch:
         if x.shape != (step.N, self.width):
             raise ValueError(f"a block takes {(step.N, self.width)} numbers, not {tuple(x.shape)}")
         x = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)  # a hook may have kept the original
-        work = work_for(step.N, self.widest, step.longest)
+        work = work_for(step.N, self.widest)
         call("run_blocks", self.array, len(self.blocks), end_the_model, step, x, work)
         return x[: step.n_kept] if end_the_model else x
 
@@ -224,24 +222,5 @@ def run_attention(step: Step, layer: int, q: Tensor, k: Tensor, v: Tensor, windo
     if [q.shape, k.shape, v.shape] != shapes or not 0 <= layer < len(step.pages) or (window or 0) < 0:
         raise ValueError(f"attention in layer {layer} does not fit the config, by which q, k and v are {shapes}")
     qkv, mixed = torch.cat([q, k, v], dim=1).float().contiguous(), uninitialised(shapes[0], torch.float32)
-    call("run_attention", layer, min(window or 0, step.longest), step, qkv, mixed, work_for(0, 0, step.longest))
+    call("run_attention", layer, min(window or 0, step.longest), step, qkv, mixed, n_threads())
     return mixed.to(q.dtype)
-
-
-# ------------------------------------------------------------------------------------------------- for the sampler
-# PyTorch's own sums and exponentials round differently from CPU to CPU. These do not.
-
-
-def log_softmax(scores: Tensor) -> Tensor:
-    """(..., V) -> (..., V) in float32."""
-    return scores.double().log_softmax(-1).float() if scores.is_cpu else scores.float().log_softmax(-1)
-
-
-def softmax(scores: Tensor) -> Tensor:
-    """(..., V) -> (..., V) in float32."""
-    return scores.double().softmax(-1).float() if scores.is_cpu else scores.float().softmax(-1)
-
-
-def row_sums(values: Tensor) -> Tensor:
-    """(..., n) -> (...) in float32."""
-    return values.double().sum(-1).float() if values.is_cpu else values.float().sum(-1)

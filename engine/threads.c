@@ -40,13 +40,14 @@ void in_parallel(Job *job, const void *arguments, int32_t threads) {
 // It counts shares, not threads, so it need not know how many threads came. It spins, as a stage takes microseconds.
 void barrier(const Thread *me) {
     Team *team = me->team;
-    int64_t round = team->round;
-    if ((team->arrived += me->shares.to - me->shares.from) == me->n_shares) {
+    int64_t round = atomic_load(&team->round);
+    int64_t mine = me->shares.to - me->shares.from;
+    if (atomic_fetch_add(&team->arrived, mine) + mine == me->n_shares) {
         atomic_store_explicit(&team->arrived, 0, memory_order_relaxed);
         atomic_store_explicit(&team->items, 0, memory_order_relaxed);
         atomic_store_explicit(&team->round, round + 1, memory_order_release);
     }
-    for (int64_t spins = 0; team->round == round; spins++) {
+    for (int64_t spins = 0; atomic_load(&team->round) == round; spins++) {
         if (spins > 2000) sched_yield();  // the others may be waiting for this very core
 #if defined(__x86_64__)
         __asm__ volatile("pause");
@@ -56,4 +57,4 @@ void barrier(const Thread *me) {
     }
 }
 
-int64_t next_item(const Thread *me) { return me->team->items++; }
+int64_t next_item(const Thread *me) { return atomic_fetch_add(&me->team->items, 1); }

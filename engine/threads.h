@@ -18,6 +18,8 @@ typedef struct {
 
 typedef void Job(const void *arguments, const Thread *me);
 
+#pragma GCC visibility push(hidden)
+
 // Every thread runs job(arguments, itself). Returns once all are done.
 void in_parallel(Job *job, const void *arguments, int32_t threads);
 
@@ -26,6 +28,8 @@ void barrier(const Thread *me);
 
 // 0, 1, 2... each to one thread, starting over after a barrier. For items of work that differ in size.
 int64_t next_item(const Thread *me);
+
+#pragma GCC visibility pop
 
 // Of n items, cut into equal parts.
 static inline Range part_of(int64_t n, int64_t part, int64_t parts) {

@@ -3,6 +3,7 @@
 proposals.py  one step for a batch of rows: their tokens and log-probabilities. Start here, at `extend`
 scores.py     logit bias, penalties, a logits processor and a constraint's mask
 draws.py      greedy decoding, or a draw after temperature, top-k, top-p and min-p
+sums.py       softmax and sums, with the same bits on every CPU
 device.py     copies to the device, and how many rows to take at once
 """
 

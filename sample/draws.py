@@ -12,6 +12,7 @@ from request import Request
 from row import Row
 from sample.device import in_groups, upload
 from sample.scores import HUGE
+from sample.sums import log, row_sums, softmax
 
 COLDEST = 1e-5  # a lower temperature is greedy in all but name, and dividing by it could overflow
 
@@ -30,8 +31,8 @@ def choose(rows: list[Row], scores: Tensor, logprobs: Tensor | None = None) -> T
         is_finite = warm_scores.amax(-1).isfinite()  # +inf simply wins
         tokens[lines] = torch.where(is_finite, drawn, tokens[lines])
         if logprobs is not None:
-            share = weights.gather(1, drawn[:, None])[:, 0] / in_squares(weights).sum(-1).sum(-1)
-            logprobs[lines] = torch.where(is_finite, share.log(), 0)
+            share = weights.gather(1, drawn[:, None])[:, 0] / row_sums(row_sums(in_squares(weights)))
+            logprobs[lines] = torch.where(is_finite, log(share), 0)
     return tokens
 
 
@@ -51,7 +52,7 @@ def filtered_probs(scores: Tensor, requests: list[Request]) -> Tensor:
     def column(values: Sequence[float]) -> Tensor:
         return upload(values, scores)[:, None]  # (R, 1)
 
-    probs = (scores / column([min(float(request.temperature), HUGE) for request in requests])).softmax(-1)
+    probs = softmax(scores / column([min(float(request.temperature), HUGE) for request in requests]))
     # Each filter keeps the tokens down to some probability, so together they are one floor for each row.
     vocabulary = probs.shape[1]
     floor, kept = column([0.0] * len(requests)), column([1.0] * len(requests))
@@ -59,7 +60,7 @@ def filtered_probs(scores: Tensor, requests: list[Request]) -> Tensor:
         kth = probs.topk(max(ks)).values.gather(1, column([max(k - 1, 0) for k in ks]))
         floor = torch.where(column(ks) > 0, kth, floor)
         probs *= probs.clone().ge_(floor)
-        kept = torch.where(column(ks) > 0, in_squares(probs).sum(-1).sum(-1, keepdim=True), kept)
+        kept = torch.where(column(ks) > 0, row_sums(row_sums(in_squares(probs)))[:, None], kept)
     if nucleus := [i for i, request in enumerate(requests) if request.top_p < 1]:
         lines, mass = upload(nucleus, probs), column([float(request.top_p) for request in requests]) * kept
         floor[lines] = nucleus_floor(probs.index_select(0, lines), mass[lines], 64 if probs.is_cpu else vocabulary)
@@ -92,7 +93,7 @@ def draw(weights: Tensor, streams: list[np.random.Generator]) -> Tensor:
     side = groups.shape[1]
     times = np.stack([stream.standard_exponential((2, side), dtype=np.float32) for stream in streams])
     group_times, member_times = upload(times, weights).clamp(min=1e-20).unbind(1)  # each (R, side)
-    group = (groups.sum(-1) / group_times).argmax(-1)
+    group = (row_sums(groups) / group_times).argmax(-1)
     member = (groups[torch.arange(len(groups), device=groups.device), group] / member_times).argmax(-1)
     return group * side + member
 

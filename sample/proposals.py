@@ -17,6 +17,7 @@ from row import Row
 from sample.device import in_groups, upload
 from sample.draws import choose
 from sample.scores import adjust
+from sample.sums import log_softmax
 
 
 def extend(rows: list[Row], logits: Tensor) -> None:
@@ -61,7 +62,7 @@ def logprob_table(rows: Sequence[Row], logits: Tensor, tokens: Tensor) -> Tensor
     for k in set(wanted) - {-1}:  # each apart, since the order of ties in topk depends on k
         for group in in_groups([i for i in range(len(rows)) if wanted[i] == k], logits):
             lines = upload(group, logits)
-            logprobs = logits.index_select(0, lines).float().log_softmax(-1)
+            logprobs = log_softmax(logits.index_select(0, lines))
             top = logprobs.topk(k)
             pairs = torch.stack([top.indices.float(), top.values], dim=2).flatten(1)  # float32 holds ids up to 2 ** 24
             table[lines, : tokens.shape[1] + 2 * k] = torch.cat([logprobs.gather(1, tokens[lines]), pairs], dim=1)

@@ -168,7 +168,7 @@ def test_ranks_that_start_at_once_leave_one_whole_file_which_later_runs_use(tmp_
     [
         ({"CC": "no-such-compiler"}, "no-such-compiler"),
         ({"CC": "false"}, "false failed"),
-        ({"NANOBATCH_CFLAGS": "-march=x86-64"}, "need AVX2"),
+        ({"NANOBATCH_CFLAGS": "-march=x86-64"}, "neither AVX2"),
         ({"NANOBATCH_CACHE": __file__}, "NANOBATCH_CACHE"),
     ],
 )

@@ -1,0 +1,91 @@
+// What vectors.h needs of a CPU, for AVX2 and AVX-512. neon.h has the same functions.
+
+#pragma once
+#include <immintrin.h>
+
+#if defined(__AVX512BW__)
+enum { LANES = 16, REGISTERS = 32 };
+#define V(name) _mm512_##name
+typedef __m512i bits;
+typedef __m256i halves;
+#else
+enum { LANES = 8, REGISTERS = 16 };
+#define V(name) _mm256_##name
+typedef __m256i bits;
+typedef __m128i halves;
+#endif
+enum { ROWS_PER_POINTER = 3 };  // an address may add an index register, times 1 or 2
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+
+INLINE vec all(float x) { return V(set1_ps)(x); }
+INLINE ivec all_ints(int32_t x) { return (ivec)V(set1_epi32)(x); }
+INLINE vec fused(vec a, vec b, vec c) { return V(fmadd_ps)(a, b, c); }  // a * b + c, rounded once
+INLINE vec larger(vec a, vec b) { return V(max_ps)(a, b); }  // b, if either is NaN
+INLINE vec smaller(vec a, vec b) { return V(min_ps)(a, b); }  // likewise
+INLINE ivec rounded(vec x) { return (ivec)V(cvtps_epi32)(x); }  // ties to even
+INLINE ivec lane_numbers(void) {
+    ivec numbers;
+    memcpy(&numbers, (int32_t[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, sizeof numbers);
+    return numbers;
+}
+
+// To and from float16: one number, or LANES of them in memory.
+INLINE uint16_t to_half(float x) { return _mm_extract_epi16(_mm_cvtps_ph(_mm_set_ss(x), 0), 0); }
+INLINE float from_half(uint16_t half) { return _cvtsh_ss(half); }
+INLINE vec widen(const void *p) {
+    halves narrow;
+    memcpy(&narrow, p, sizeof narrow);
+    return V(cvtph_ps)(narrow);
+}
+INLINE void store_halves(void *p, vec v) {
+    halves narrow = V(cvtps_ph)(v, 0);
+    memcpy(p, &narrow, sizeof narrow);
+}
+
+// load_first, store_first: only the first n < LANES floats.    swapped: lane i gets lane i ^ distance.
+// store_bytes: each lane as one byte.                          byte_table: 16 bytes, as `look_up` wants them.
+#if defined(__AVX512BW__)
+INLINE vec load_first(const float *p, int32_t n) { return _mm512_maskz_loadu_ps((1 << n) - 1, p); }
+INLINE void store_first(float *p, vec v, int32_t n) { _mm512_mask_storeu_ps(p, (1 << n) - 1, v); }
+INLINE vec swapped(vec v, int32_t distance) { return _mm512_permutexvar_ps((bits)(lane_numbers() ^ distance), v); }
+INLINE void store_bytes(int8_t *p, ivec v) { _mm_storeu_si128((__m128i *)p, _mm512_cvtsepi32_epi8((bits)v)); }
+INLINE ivec byte_table(const void *p) { return (ivec)_mm512_broadcast_i32x4(_mm_loadu_si128(p)); }
+#else
+INLINE vec load_first(const float *p, int32_t n) { return _mm256_maskload_ps(p, (bits)(lane_numbers() < n)); }
+INLINE void store_first(float *p, vec v, int32_t n) { _mm256_maskstore_ps(p, (bits)(lane_numbers() < n), v); }
+INLINE vec swapped(vec v, int32_t distance) {
+    if (distance == 1) return _mm256_permute_ps(v, 0xb1);
+    if (distance == 2) return _mm256_permute_ps(v, 0x4e);
+    return _mm256_permute2f128_ps(v, v, 1);
+}
+INLINE void store_bytes(int8_t *p, ivec v) {
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((bits)v), _mm256_extracti128_si256((bits)v, 1));
+    _mm_storel_epi64((__m128i *)p, _mm_packs_epi16(shorts, shorts));
+}
+INLINE ivec byte_table(const void *p) { return (ivec)_mm256_broadcastsi128_si256(_mm_loadu_si128(p)); }
+#endif
+
+// For each byte of `codes`, that byte of the table.
+INLINE ivec look_up(ivec table, ivec codes) { return (ivec)V(shuffle_epi8)((bits)table, (bits)codes); }
+
+// ------------------------------------------------------------------------------------------ the tiles' inner steps
+
+// sum + w * x
+INLINE vec add_product(vec sum, vec w, const float *x) { return fused(all(*x), w, sum); }
+
+// To each lane's sum, add the products of its four bytes of w, from 0 to 127, with the four bytes at x.
+INLINE ivec dot_bytes(ivec sum, ivec w, const int8_t *x) {
+    int32_t four;
+    memcpy(&four, x, 4);
+#if defined(__AVX512VNNI__)
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(all_ints(four)));  // the intrinsic makes GCC copy every sum
+#elif defined(__AVXVNNI__) && !defined(__AVX512BW__)
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(all_ints(four)));
+#else  // pairs are added in 16 bits, which is why a quantised weight has only 7
+    sum += (ivec)V(madd_epi16)(V(maddubs_epi16)((bits)w, (bits)all_ints(four)), V(set1_epi16)(1));
+    __asm__ volatile("" : "+v"(sum));  // or compilers reorder the additions, and run out of registers
+#endif
+    return sum;
+}
