@@ -19,6 +19,7 @@ from jobs.terminal import show_results
 from report import progress
 from request import Request, Result
 from request.spellings import in_our_words
+from schema import is_python_type, json_schema_of
 
 Stream = Callable[[Request], Generator[str, None, list[Result]]]
 
@@ -102,6 +103,9 @@ def answers(job: Job, backend: Backend, wanted: Wanted) -> Generator[Answer, Non
 def settings_of(job: Job) -> Json:
     """What a journal records of its job."""
     flags = job.flags
+    options = {name: getattr(job.defaults, name) for name in ROW_FLAGS if name != "seed"}
+    if is_python_type(kind := job.defaults.json_schema):
+        options["json_schema"] = {"class": flags.json_schema.rpartition(":")[2], "schema": json_schema_of(kind)}
     return {
         "seed": flags.seed,
         "model": checkpoint_identity(flags.model),
@@ -110,7 +114,7 @@ def settings_of(job: Job) -> Json:
         "dtype": flags.dtype,
         "quantize": flags.quantize,
         "template": flags.template,
-        "options": {name: getattr(job.defaults, name) for name in ROW_FLAGS if name != "seed"},
+        "options": options,
         "preset": job.preset if job.prompts.batch else [],
         "limit": flags.limit,
         "overwrite": flags.overwrite,

@@ -5,11 +5,14 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from jobs.inputs.files import read_whole
+from jobs.inputs.python_type import import_type, names_a_type
 from jobs.inputs.tables import with_newlines
 from request import ALIASES, OPTIONS, Rule, whole
+from request.template import saved_template
 
 ROW_FLAGS = [name for name in OPTIONS if name not in ("logits_processor", "hooks")]
 GROUP_FROM = {"max_new_tokens": "prompt and length", "temperature": "decoding", "regex": "constraints"}
@@ -59,6 +62,10 @@ def row_flag(name: str) -> dict[str, Any]:
         return {"help": help, "metavar": "TEXT", "action": "extend", "nargs": "+", "type": as_utf8}
     if name == "stop_token_ids":
         return {"help": help, "metavar": "ID", "action": "extend", "nargs": "+", "type": as_number(whole(0))}
+    if name == "json_schema":
+        return {"help": f"{help}; module:Class names a Python type, with its validators", "metavar": "JSON|FILE"}
+    if name == "top_k":  # which also takes vLLM's -1
+        rule = replace(rule, allows=whole(-1).allows)
     if name in JSON_FLAGS or name == "grammar":
         return {"help": help, "metavar": "JSON|FILE" if name in JSON_FLAGS else "TEXT|FILE"}
     if rule.kind is bool:
@@ -89,6 +96,8 @@ def text_or_file(name: str, text: str) -> str:
 
 
 def load_json(name: str, text: str) -> Any:
+    if name == "json_schema" and names_a_type(text) and not is_file(text):
+        return import_type(text)
     example = JSON_FLAGS[name]
     try:
         value = json.loads(text_or_file(name, text))
@@ -102,9 +111,8 @@ def load_json(name: str, text: str) -> Any:
 
 
 def load_template(text: str) -> str:
-    """Editors end a file with a newline that nobody means as part of the prompt."""
     template = text_or_file("template", text)
-    return template.removesuffix("\n") if is_file(text) else with_newlines(template)
+    return saved_template(template, text) if is_file(text) else with_newlines(template)
 
 
 def as_number(rule: Rule) -> Callable[[str], Any]:

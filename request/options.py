@@ -4,6 +4,7 @@ Each option is declared in Request, with its default, its help and its check. Py
 and command-line flags all come from this one list.
 """
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypedDict
@@ -126,7 +127,7 @@ class Options(TypedDict, total=False):
     max_prompt_tokens: int | None
     chat: bool | None
     system: str | None
-    template: str | None
+    template: str | os.PathLike[str] | None
     tools: Sequence[Mapping[str, Any]] | None
     chat_template_kwargs: Mapping[str, Any] | None
     stop: str | Sequence[str] | None

@@ -10,14 +10,14 @@ from typing import Any, Unpack
 from request.options import ALIASES, CONSTRAINTS, OPTIONS, PROMPT_KEYS, Options, Request
 from request.rules import is_text
 from request.spellings import LACKING, LATER_KEYS, OPTION_KEYS, in_our_words, is_lacking, prompt_keys, prompt_kind
-from request.template import fill
+from request.template import fill, read_template
 
 
 def job_defaults(**options: Unpack[Options]) -> Request:
     """The options of a whole job, as a Request without a prompt. A bad one raises ValueError."""
-    template = options.pop("template", None)  # no row can set this one
+    template = read_template(options.pop("template", None))  # no row can set this one
     if template is not None and not is_text(template):
-        raise ValueError(f"template must be text, not {template!r:.80}")
+        raise ValueError(f"template must be text or the name of a file, not {template!r:.80}")
     for name in options:
         if name not in OPTION_KEYS:
             meant = near_miss(name)

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 NAME = r"[^\W\d][\w .-]*(?<! )"  # what is surely meant as a column, unlike {3}, { x } or {"a": 1}
@@ -14,16 +16,30 @@ BRACES = re.compile(r"\{(\{" + HOLE + r"\})\}|\{([^{}\n]+)\}")
 PARTS = re.compile(rf"\s*([^\[\].:!|]+?)({PATH})(!.)?(?::(\S.*?)?)?(\s*\|.*?)?\s*")  # a column, and what is done to it
 
 
+def read_template(template: Any) -> Any:
+    """The text in the file that `template` names, or else `template` itself."""
+    if not isinstance(template, os.PathLike) and not (isinstance(template, str) and os.path.isfile(template)):
+        return template
+    try:
+        return saved_template(Path(template).read_text(encoding="utf-8-sig"), str(template))
+    except UnicodeError:
+        raise ValueError(f"the template {template} is not UTF-8; save the file with the UTF-8 encoding") from None
+
+
+def saved_template(text: str, path: str) -> str:
+    """A file's text as a template. Editors end a file with a newline that nobody means as part of the prompt."""
+    if not holes_in(text):
+        raise ValueError(f"the template in {path} has no {{column}} to fill in")
+    return text.removesuffix("\n")
+
+
 def fill(template: str, row: Any) -> tuple[str, tuple[range, ...]]:
     """The prompt, and where in it the row's values stand.
 
     Braces around a column's name give its value, {{name}} gives {name}, and braces that are no hole stay as they are.
     """
-    columns = {"prompt": row} if isinstance(row, str) else row
-    if not isinstance(columns, Mapping):
-        raise ValueError(f"a row must be text or a JSON object, not {type(row).__name__}")
-    names = f"{', '.join(map(str, columns)):.300}" or "none"
-    columns = {plain_name(str(name)): value for name, value in columns.items()} | dict(columns)
+    columns = columns_of(row)
+    names = "prompt" if isinstance(row, str) else f"{', '.join(map(str, row)):.300}" or "none"
     prompt, holes, copied = "", [], 0
     for match in BRACES.finditer(template):
         prompt, copied = prompt + template[copied : match.start()], match.end()
@@ -43,13 +59,48 @@ def fill(template: str, row: Any) -> tuple[str, tuple[range, ...]]:
     return prompt + template[copied:], tuple(holes)
 
 
-def value_for(hole: str, columns: dict[Any, Any]) -> str | None:
-    """The text for a hole such as {name}, {choices[0]}, {user.name} or {price:.2f}. None if it names no column."""
+def columns_of(row: Any) -> dict[Any, Any]:
+    """Each value under its column's own name, and under its plain name."""
+    columns = {"prompt": row} if isinstance(row, str) else row
+    if not isinstance(columns, Mapping):
+        raise ValueError(f"a row must be text or a JSON object, not {type(row).__name__}")
+    return {plain_name(str(name)): value for name, value in columns.items()} | dict(columns)
+
+
+def holes_in(template: str) -> list[str]:
+    """What stands between each pair of single braces."""
+    return [hole for _, hole in BRACES.findall(template) if hole]
+
+
+def empty_holes(template: str, row: Any) -> list[str]:
+    """The holes that this row fills with nothing but white space."""
+    columns = columns_of(row)
+    values = {hole: value_for(hole, columns) for hole in holes_in(template)}
+    return [hole for hole, value in values.items() if value is not None and not value.strip()]
+
+
+def has_columns(template: str, names: Iterable[str]) -> bool:
+    """Whether a table with these columns can fill the template."""
+    columns, holes = columns_of(dict.fromkeys(names)), holes_in(template)
+    unfilled = [hole for hole in holes if parse_hole(hole, columns) is None]
+    return len(unfilled) < len(holes) and not any(re.fullmatch(HOLE, hole) for hole in unfilled)
+
+
+def parse_hole(hole: str, columns: Collection[Any]) -> tuple[str, str, str, str, str] | None:
+    """The column that it names, and what is done to the value. None if it names no column."""
     name, path, conversion, spec, jinja = hole, "", "", "", ""
     if hole not in columns and plain_name(hole) not in columns and (parts := PARTS.fullmatch(hole)):
         name, path, conversion, spec, jinja = parts.groups("")
     if name not in columns and (name := plain_name(name)) not in columns:
         return None
+    return name, path, conversion, spec, jinja
+
+
+def value_for(hole: str, columns: dict[Any, Any]) -> str | None:
+    """The text for a hole such as {name}, {choices[0]}, {user.name} or {price:.2f}. None if it names no column."""
+    if (parts := parse_hole(hole, columns)) is None:
+        return None
+    name, path, conversion, spec, jinja = parts
     value = columns[name]
     try:
         if jinja:

@@ -91,7 +91,7 @@ def test_text_keeps_all_but_trailing_white_space(read):
 
 
 def test_a_malformed_line_fails_alone(read):
-    lines = [b"[1, 2]", b'"a"', b"", b'{"prompt": "b"', b'"caf\xe9"', b"[" * 300 + b"]" * 300, b"[" * 9999, b"9" * 5000]
+    lines = [b"[true]", b'"a"', b"", b'{"prompt": "b"', b'"caf\xe9"', b"[" * 300 + b"]" * 300, b"[" * 9999, b"9" * 5000]
     requests = read("p.jsonl", b"\n".join([*lines, b'{"prompt": "x", "top_p": 2}', b'{"text": "y"}', b'"c"']))
     assert outcomes(requests) == ["line 1", "a", *(f"line {line}" for line in range(4, 11)), "c"]
     assert [request.index for request in requests] == list(range(10))
@@ -179,7 +179,8 @@ def test_cells_become_options_of_the_right_type(read):
         ("p.json", "[]", "no prompts"),
         ("p.csv", "id,prompt\n", "no prompts"),
         ("p.csv", "id,text\n1,a\n", "are id, text.*--template"),
-        ("p.csv", "Report,\n\nid,prompt\n1,a\n", r"header has 1 \(Report\).* remove any title"),
+        ("p.csv", "Report,\n\nid,text\n1,a\n", r"header has 1 \(Report\).* if a title stands above the header"),
+        ("p.csv", "kind,text\nprompt,Write it\nreply,Done\n", "are kind, text.*--template"),
         ("p.csv", "prompt,Prompt\na,b\n", "'Prompt' twice"),
         ("p.csv", "a,b;c\n1,2;3\n", "as many commas as semicolons"),
         ("p.txt", SAMPLES["jsonl"], "--format txt or --format jsonl"),

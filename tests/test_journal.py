@@ -15,6 +15,7 @@ import sys
 import time
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import fake_backend
 import pytest
@@ -204,8 +205,8 @@ def test_an_output_that_appears_meanwhile_is_kept(expected):
 
 def test_a_second_job_on_the_same_output_is_refused(capsys, expected):
     statuses = []
-    rival = Fake(before=lambda request: request.index == 9 and statuses.append(Fake()(*JOB, "--overwrite")))
-    assert rival(*JOB) == 0 and statuses == [2]
+    first = Fake(before=lambda request: request.index == 9 and statuses.append(Fake()(*JOB, "--overwrite")))
+    assert first(*JOB) == 0 and statuses == [2]
     assert "another job is using" in capsys.readouterr().err
     assert_complete(expected)
 
@@ -342,3 +343,25 @@ def test_torchrun_with_a_model(tiny_folder):
     assert together.returncode == 0, together.stderr
     assert "40 rows" in together.stderr  # rank 0's half of the 80 results
     assert_complete(alone)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("platform", ["linux", "win32"])
+def test_where_an_open_file_cannot_be_removed_or_replaced(expected, monkeypatch, platform):
+    """As on Windows, and on a share that it serves."""
+
+    def refusing(function):
+        def guarded(*paths, **options):
+            if {*map(os.path.realpath, paths)} & {*map(os.path.realpath, Path("/proc/self/fd").iterdir())}:
+                raise PermissionError(errno.EACCES, "The file is being used by another process")
+            return function(*paths, **options)
+
+        return guarded
+
+    for name in "unlink", "replace", "rename":
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+    monkeypatch.setattr(ranks, "sys", SimpleNamespace(platform=platform))
+    statuses = []
+    first = Fake(before=lambda request: request.index == 9 and statuses.append(Fake()(*JOB, "--overwrite")))
+    assert first(*JOB) == 0 and statuses == [2]
+    assert_complete(expected)

@@ -9,20 +9,31 @@ from itertools import chain
 from typing import IO
 
 from jobs.inputs.files import MAX_RECORD, Record, read_lines
+from jobs.inputs.header import HeaderFinder
 from jobs.inputs.tables import named_rows
 from request import plain_name
 
 ONE_COLUMN = "\x1f"  # a separator that text does not hold, so that each line is one cell, commas and all
 
 
-def read_csv(file: IO[str]) -> Iterator[Record]:
-    lines = read_lines(file)
-    first = next((line for line in lines if line.data.strip()), None)
-    if first is None:
-        return iter([])
-    if told := re.fullmatch(r"sep=(.)\s*", first.data):  # Excel's way to name the separator
-        return named_rows(split_rows(lines, told[1]))
-    return named_rows(split_rows(chain([first], lines), separator_of(first.data)))
+def read_csv(file: IO[str], header: HeaderFinder) -> Iterator[Record]:
+    first, lines = from_first_text(read_lines(file))
+    if told := re.fullmatch(r"sep=(.)\s*", first):  # Excel's way to name the separator
+        next(lines)
+
+    def rows_of(lines: Iterator[Record]) -> Iterator[Record]:
+        first, lines = from_first_text(lines)
+        yield from split_rows(lines, told[1] if told else separator_of(first))
+
+    return named_rows(header.skip_title(lines, rows_of))
+
+
+def from_first_text(lines: Iterator[Record]) -> tuple[str, Iterator[Record]]:
+    """The first line that is not blank, and the lines from that one on."""
+    for line in lines:
+        if line.data.strip():
+            return line.data, chain([line], lines)
+    return "", lines
 
 
 def header_cells(line: str, separator: str) -> list[str]:

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime
 from typing import IO, Any
 
@@ -12,6 +13,7 @@ from openpyxl.styles.numbers import is_datetime
 from openpyxl.utils.escape import unescape
 
 from jobs.inputs.files import Record
+from jobs.inputs.header import HeaderFinder
 from jobs.inputs.tables import cell_text, named_rows
 
 
@@ -31,12 +33,11 @@ class Sheet:
             warnings.warn(f"of the sheets {', '.join(names)} only the first is read; --sheet picks one", stacklevel=1)
         self.values, self.formulas = (book[name or names[0]] for book in books)
 
-    def read(self) -> Iterator[Record]:
-        return named_rows(self.rows())
+    def read(self, header: HeaderFinder) -> Iterator[Record]:
+        return named_rows(padded(header.skip_title(self.rows(), lambda rows: rows)))
 
     def rows(self) -> Iterator[Record]:
         """Each row that is not blank, as a list of cells. Its `line` is the number that Excel shows."""
-        width = 0
         with workbook_faults():
             for number, (cells, formulas) in enumerate(zip(self.values.rows, self.formulas.rows, strict=True), 1):
                 stored, doubt = list(map(value_of, cells)), None
@@ -46,10 +47,17 @@ class Sheet:
                         stored[at] = getattr(formula.value, "text", formula.value)
                         doubt = f"{cell.coordinate} has a formula but no value, and is read as text; save it in Excel"
                 if has_cells(stored):
-                    width = width or len(stored)
-                    stored += [None] * (width - len(stored))  # a row ends at its last cell
                     data = [cell if isinstance(cell, int | float) else cell_text(cell) for cell in stored]
                     yield Record(number, data, doubt=doubt, stored=stored)
+
+
+def padded(rows: Iterator[Record]) -> Iterator[Record]:
+    """A saved row ends at its last cell. Make each as wide as the first."""
+    width = 0
+    for row in rows:
+        width = width or len(row.data)
+        missing = width - len(row.data)
+        yield replace(row, data=row.data + [""] * missing, stored=row.stored + [None] * missing)
 
 
 def has_cells(values: Any) -> bool:

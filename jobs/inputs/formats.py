@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -22,6 +23,7 @@ from jobs.inputs.files import (
     read_text,
     require,
 )
+from jobs.inputs.header import HeaderFinder
 from jobs.inputs.json_rows import read_json_array, read_json_lines
 
 TEXT_FORMATS = ("txt", "jsonl", "json", "csv", "tsv")
@@ -40,8 +42,9 @@ class Source:
 
 
 @contextmanager
-def open_source(path: str, kind: str | None, sheet: str | None) -> Iterator[Source]:
+def open_source(path: str, kind: str | None, sheet: str | None, template: str | None) -> Iterator[Source]:
     name = "stdin" if path == "-" else path
+    header = HeaderFinder(name, template)
     with open_bytes(path) as file, ExitStack() as stack:
         with faults_of(name):
             head = head_of(file)
@@ -49,15 +52,15 @@ def open_source(path: str, kind: str | None, sheet: str | None) -> Iterator[Sour
             if sheet is not None and kind != "xlsx":
                 raise ValueError("it is not an .xlsx workbook, so it has no sheets; leave out --sheet")
             if kind == "xlsx":
-                source = workbook_source(name, file, sheet)
+                source = workbook_source(name, file, sheet, header)
             elif kind == "parquet":
                 source = parquet_source(name, file)
             else:
-                source = text_source(name, stack.enter_context(as_text(file)), kind)
+                source = text_source(name, stack.enter_context(as_text(file)), kind, header)
         yield source
 
 
-def workbook_source(name: str, file: IO[bytes], sheet: str | None) -> Source:
+def workbook_source(name: str, file: IO[bytes], sheet: str | None, header: HeaderFinder) -> Source:
     try:
         parts = zipfile.ZipFile(file).infolist()
     except zipfile.BadZipFile:
@@ -69,7 +72,7 @@ def workbook_source(name: str, file: IO[bytes], sheet: str | None) -> Source:
     require("openpyxl", "reading an .xlsx workbook")
     from jobs.inputs.excel_rows import Sheet
 
-    return Source(name, Sheet(file, sheet).read, is_table=True)
+    return Source(name, partial(Sheet(file, sheet).read, header), is_table=True)
 
 
 def parquet_source(name: str, file: IO[bytes]) -> Source:
@@ -79,17 +82,19 @@ def parquet_source(name: str, file: IO[bytes]) -> Source:
     return Source(name, lambda: read_parquet(file), is_table=True, parquet=file)
 
 
-def text_source(name: str, file: IO[str], kind: str | None) -> Source:
+def text_source(name: str, file: IO[str], kind: str | None, header: HeaderFinder) -> Source:
     lines = (line.strip() for line in iter(lambda: file.readline(MAX_RECORD), ""))
     head = "\n".join(islice(filter(None, lines), 3))
     extension = Path(name.lower().removesuffix(".gz")).suffix[1:]
-    reader = choose_reader(kind or kind_of(extension, head), head)
+    kind = kind or kind_of(extension, head)
+    is_table = kind in ("csv", "tsv")
+    reader: Reader = partial(read_csv, header=header) if is_table else choose_reader(kind, head)
 
     def read() -> Iterator[Record]:
         file.seek(0)
         return reader(file)
 
-    return Source(name, read, is_table=reader is read_csv)
+    return Source(name, read, is_table)
 
 
 def kind_of(extension: str, head: str) -> str:
@@ -117,8 +122,6 @@ def kind_of_line(line: str) -> str:
 def choose_reader(kind: str, head: str) -> Reader:
     if kind == "txt":
         return read_text
-    if kind in ("csv", "tsv"):
-        return read_csv
     # People name both JSON Lines and a JSON array either way, so the content decides between the two.
     first, _, rest = head.partition("\n")
     goes_on = first.endswith(("[", "{", ","))

@@ -19,6 +19,8 @@ from jobs.inputs.sharegpt import as_messages
 from jobs.inputs.tables import typed_row
 from jobs.results import row_hash
 from request import LATER_KEYS, OPTION_KEYS, PROMPT_KEYS, Request, fill, make_request, near_miss
+from request.spellings import prompt_kind
+from request.template import empty_holes
 
 MAX_KEYS = 1000  # different keys that are looked at for misspelt options
 
@@ -50,6 +52,8 @@ class Prompts:
             return {"prompt": fill(self.template, record.data)[0]}
         if isinstance(record.data, str):
             return {"prompt": record.data}
+        if kind := prompt_kind(record.data):  # a list of ids or of messages
+            return {kind: record.data}
         if not isinstance(record.data, dict):
             raise ValueError(f"a row must be text or a JSON object, not {record.data!r:.80}")
         row = typed_row(record.data) if self.source.is_table else record.data
@@ -58,22 +62,26 @@ class Prompts:
             return row
         if row.get("conversations") is not None:
             return row | {"messages": as_messages(row["conversations"])}
+        if row.get("prompt_token_ids") is not None:
+            return row
         names = f"{', '.join(record.data):.300}" or "none"
         where = f"the columns, by the first line, are {names}" if self.source.is_table else f"the keys are {names}"
         raise ValueError(f"`prompt` is missing or empty ({where}); supply it, or make it with --template")
 
     def survey(self) -> None:
-        """The first pass. What is wrong with a row is said now, and not in the morning."""
+        """The first pass. What is wrong with a row is reported now, before the long run."""
         first = next((record.data for record in self.read() if not record.error), None)
         if self.template is None and not self.source.is_table and is_batch_line(first):
             self.batch = BatchSurvey()
-        faults, doubts = Tally(), Tally()
+        faults, doubts, empties = Tally(), Tally(), Tally()
         for record in self.read():
             self.hashes.append(row_hash(record.data))
             if record.doubt:
                 doubts.add(record, record.doubt)
             try:
                 self.look_at(record)
+                if self.template is not None and (holes := empty_holes(self.template, record.data)):
+                    empties.add(record, f"{{{holes[0]}}} is empty")
             except ValueError as error:
                 faults.add(record, str(error))
         rows = len(self.hashes)
@@ -83,12 +91,15 @@ class Prompts:
             if not rows:
                 raise ValueError("there are no prompts in it; check that it was saved in full")
             if faults.count == rows:
-                title = "; a table must begin with its header, so remove any title" if self.source.is_table else ""
+                title = "; if a title stands above the header, remove it" if self.source.is_table else ""
                 raise ValueError(f"no row gives a prompt; {faults.first}{title}")
             if self.batch:
                 self.batch.check()
         if faults.count:
             warnings.warn(f"{faults.count} of {rows} rows give no prompt; first at {faults.first}", stacklevel=1)
+        if empties.count:
+            what = "leave a part of the template empty, and are answered all the same"
+            warnings.warn(f"{empties.count} of {rows} rows {what}; first at {empties.first}", stacklevel=1)
         for key in sorted(self.keys):
             if meant := near_miss(key):
                 warnings.warn(f"{key!r} is not an option, so it is kept as data; did you mean {meant!r}?", stacklevel=1)
@@ -154,7 +165,7 @@ def open_prompts(
         if path is None:
             source = Source("--prompt", lambda: (Record(1, text) for text in texts))
         else:
-            source = stack.enter_context(open_source(path, kind, sheet))
+            source = stack.enter_context(open_source(path, kind, sheet, template))
         prompts = Prompts(source, template, limit)
         prompts.survey()
         yield prompts

@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from jobs.inputs.files import Record
-from request import OPTION_KEYS, OPTIONS, PROMPT_KEYS, plain_name
-from request.spellings import RENAMED, TRANSLATED
+from request import OPTION_KEYS, OPTIONS, plain_name
+from request.spellings import ANY_PROMPT_KEY, RENAMED, TRANSLATED
 
+PROMPT_COLUMNS = (*ANY_PROMPT_KEY, "conversations")
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -57,7 +58,7 @@ def typed_row(cells: dict[str, Any]) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for column, cell in cells.items():
         name = plain_name(column)
-        if name not in OPTION_KEYS and name not in (*PROMPT_KEYS, "conversations"):
+        if name not in OPTION_KEYS and name not in PROMPT_COLUMNS:
             row[column] = cell
         elif isinstance(cell, dict | list):  # Parquet has these
             row[name] = cell

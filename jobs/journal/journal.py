@@ -147,10 +147,15 @@ class Journal:
         """Without journals, the folder has no more use."""
         with suppress(OSError):
             if not self.paths():
-                for path in [self.folder / "lock", *self.folder.glob("*.waiting"), *self.folder.glob("running/*")]:
+                for path in [*self.folder.glob("*.waiting"), *self.folder.glob("running/*")]:
                     path.unlink(missing_ok=True)
                 with suppress(FileNotFoundError):
                     (self.folder / "running").rmdir()
+                try:
+                    (self.folder / "lock").unlink(missing_ok=True)  # while we hold it, so it is no other job's
+                except PermissionError:  # Windows removes no file that is open
+                    self.files.close()
+                    (self.folder / "lock").unlink(missing_ok=True)
                 self.files.close()
                 self.folder.rmdir()
 

@@ -38,18 +38,25 @@ def own_rank() -> Rank:
 def lock(folder: Path, first: bool) -> IO[bytes]:
     """Every rank holds a shared lock, which ends with its process. The first makes sure that nobody else has one."""
     path = folder / "lock"
+    in_use = OSError(f"another job is using {folder}; wait for it to end, or choose another --output")
+    if sys.platform == "win32":  # there, an open file cannot be removed, which makes it a lock
+        if first:
+            try:
+                path.unlink(missing_ok=True)
+            except PermissionError:
+                raise in_use from None
+        return path.open("a+b")
     file = path.open("a+b")
-    if sys.platform != "win32":
-        try:
-            if first:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            path.stat()  # a job that ended just now has taken the file with it
-        except (BlockingIOError, FileNotFoundError):
-            file.close()
-            raise OSError(f"another job is using {folder}; wait for it to end, or choose another --output") from None
-        except OSError:
-            pass  # some cluster file systems have no locks; the job runs without this guard
+    try:
+        if first:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        path.stat()  # a job that ended just now has taken the file with it
+    except (BlockingIOError, FileNotFoundError):
+        file.close()
+        raise in_use from None
+    except OSError:
+        pass  # some cluster file systems have no locks; the job runs without this guard
     return file
 
 
