@@ -58,7 +58,9 @@ def serve(flags: argparse.Namespace, load: Load) -> int:
         if flags.api_key is None and not ipaddress.ip_address(host).is_loopback:
             say(f"warning: whoever can reach {host} can use the model; give an --api-key")
         how = {name: getattr(flags, name) for name in ("device", "dtype", "quantize", "revision", "adapter")}
-        with Engine(*load(flags.model, **how), flags.batch_size, flags.max_memory, quiet=True) as engine:
+        with Engine(
+            *load(flags.model, trainable=False, **how), flags.batch_size, flags.max_memory, quiet=True
+        ) as engine:
             name = flags.served_model_name or flags.model
             app = make_app(engine, name, flags.api_key, flags.max_body, flags.max_queue)
             # An idle connection stays open for longer than clients keep theirs, so none is closed under a request.

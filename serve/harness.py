@@ -71,7 +71,7 @@ class NanobatchLM(TemplateLM):  # type: ignore[misc]
         given = {"revision": revision, "adapter": peft, "dtype": dtype, "quantize": quantize, "device": device}
         loading: dict[str, Any] = {name: value for name, value in given.items() if value not in (None, "auto")}
         if not isinstance(pretrained, Transformer | Bridged):
-            pretrained, tokenizer = load(pretrained, tokenizer=tokenizer, **loading)
+            pretrained, tokenizer = load(pretrained, tokenizer=tokenizer, trainable=False, **loading)
         elif tokenizer is None or loading:
             raise ValueError("give a loaded model with its tokenizer, and its device, dtype and the like to `load`")
         self.model, self.tokenizer, self._device = pretrained, tokenizer, pretrained.device
