@@ -3,9 +3,10 @@
 A field is honoured, or refused by name. Our own options pass as extra fields, and are checked by their own rules.
 """
 
+import math
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from request.options import ALIASES, Request
@@ -55,7 +56,8 @@ class Call:
     echo: bool = False
     logprobs: int | None = None  # how many of the likeliest tokens to report
     keep_best: int | None = None  # under best_of, how many of a prompt's samples to return
-    calls_tools: bool = False  # the text is JSON that stands for tool calls
+    must_call: bool = False  # the text is JSON that stands for tool calls
+    max_calls: float = 0  # how many the model may choose to make, where it need not
     warnings: list[str] = field(default_factory=list)  # of what could not be done as asked, for the reply
 
     @property
@@ -64,7 +66,7 @@ class Call:
 
     def request(self, prompt: Json, index: int, defaults: Request) -> Request:
         """One of `prompts`, ready for the engine."""
-        return make_request(prompt, index, defaults)
+        return replace(make_request(prompt, index, defaults), max_calls=self.max_calls)
 
 
 def read_body(url: str, body: Any, preset: Collection[str] = ()) -> Call:
@@ -169,17 +171,17 @@ def read_chat(call: Call, fields: Json) -> list[Json]:
         call.logprobs = fields["logprobs"] = top
     elif top:
         raise Refusal("top_logprobs needs logprobs to be true", "top_logprobs")
-    if (schema := read_tools(fields)) is not None:
+    if (schema := read_tools(call, fields)) is not None:
         if fields.pop("response_format", {"type": "text"}) != {"type": "text"} or "json_schema" in fields:
             raise Refusal("a forced tool call has no text for a format to shape; give only one", "tool_choice")
-        call.calls_tools, fields["json_schema"] = True, schema
+        call.must_call, fields["json_schema"] = True, schema
     return [{"messages": messages}]
 
 
-def read_tools(fields: Json) -> Json | None:
+def read_tools(call: Call, fields: Json) -> Json | None:
     """Leave in `fields` the tools that the model is to see. If it must call one, return the schema of its text."""
     tools, choice = take(fields, "tools", LIST, []), fields.pop("tool_choice", "auto")
-    parallel = take(fields, "parallel_tool_calls", SWITCH, False)
+    parallel = take(fields, "parallel_tool_calls", SWITCH)
     by_name = {function_name(tool, "tools"): tool for tool in tools}
     if len(by_name) < len(tools):
         raise Refusal("tools has two functions of one name", "tools")
@@ -198,6 +200,8 @@ def read_tools(fields: Json) -> Json | None:
         raise Refusal(f"tool_choice names the function {missing[0]!r:.80}, which is not in tools", "tool_choice")
     if names and choice != "none":
         fields["tools"] = [by_name[name] for name in names]
+    if names and choice == "auto":
+        call.max_calls = 1 if parallel is False else math.inf
     if choice != "required":
         return None
     if not names:
@@ -216,8 +220,12 @@ def function_name(tool: Any, param: str) -> str:
 
 def call_schema(function: Json, place: int) -> Json:
     """{"name": ..., "arguments": {...}}, which is how most models have learnt to write a call."""
-    parameters = take(dict(function), "parameters", OBJECT) or {"additionalProperties": False}
     # An $id makes the parameters a document of their own, so that a "$ref" in them still points where it did.
-    arguments = {"$id": f"function{place}", "type": "object"} | parameters
+    arguments = {"$id": f"function{place}"} | arguments_schema(function)
     properties = {"name": {"const": function["name"]}, "arguments": arguments}
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def arguments_schema(function: Json) -> Json:
+    parameters: Json = take(dict(function), "parameters", OBJECT) or {"additionalProperties": False}
+    return {"type": "object"} | parameters

@@ -11,6 +11,7 @@ from typing import Any
 
 from request.openai_bodies import Call, Json, Refusal
 from request.result import Result
+from row.special import showing
 from tokenizer import Tokenizer
 
 UNLIKELY = -9999.0  # OpenAI's log-probability for the impossible; JSON has no infinity
@@ -20,8 +21,9 @@ EXTRAS = ("score", "choice_probs", "prompt_tokens_cut")  # what our own options 
 class Decoded:
     """The text of a growing list of tokens, and the character in which each starts. A stream decodes each only once."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.text = tokenizer, ""
+    def __init__(self, call: Call, tokenizer: Tokenizer) -> None:
+        self.tokenizer = showing(tokenizer) if call.prompts[0].get("skip_special_tokens") is False else tokenizer
+        self.text = ""
         self.starts: list[int] = []
         self.decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
@@ -47,7 +49,7 @@ def reply_body(
         if call.keep_best:
             samples = sorted(samples, key=lambda r: -sum(r.logprobs or []) / (r.completion_tokens or 1))
         for result in samples[: call.keep_best]:
-            decoded = Decoded(tokenizer)
+            decoded = Decoded(call, tokenizer)
             if call.chat:
                 choice = {"message": message(call, result), "logprobs": chat_logprobs(call, result, decoded)}
             else:
@@ -86,7 +88,8 @@ def usage(results: list[list[Result]]) -> Json:
 
 
 def ending(call: Call, result: Result) -> Json:
-    reason = "tool_calls" if call.calls_tools and result.finish_reason == "stop" else result.finish_reason
+    called = call.must_call or result.tool_calls
+    reason = "tool_calls" if called and result.finish_reason == "stop" else result.finish_reason
     return {"finish_reason": reason} | {name: value for name in EXTRAS if (value := getattr(result, name)) is not None}
 
 
@@ -95,19 +98,24 @@ def ending(call: Call, result: Result) -> Json:
 
 def message(call: Call, result: Result) -> Json:
     said: Json = {"role": "assistant", "content": result.text, "refusal": None} | reasoning(result)
-    return said | {"content": None, "tool_calls": tool_calls(result)} if call.calls_tools else said
+    if calls := tool_calls(call, result):
+        said |= {"content": None if call.must_call else result.text or None, "tool_calls": calls}
+    return said
 
 
 def reasoning(result: Result) -> Json:
     return {} if result.reasoning is None else {"reasoning": result.reasoning}
 
 
-def tool_calls(result: Result) -> list[Json]:
-    written = json.loads(result.text or "[]")  # valid, even if the token limit has closed it early
-    functions = [
-        {"name": one["name"], "arguments": json.dumps(one["arguments"], ensure_ascii=False)}
-        for one in (written if isinstance(written, list) else [written])
-    ]
+def tool_calls(call: Call, result: Result) -> list[Json]:
+    """Those of a result that has ended. They are valid, even if the token limit has closed one early."""
+    functions = result.tool_calls or []
+    if call.must_call:
+        written = json.loads(result.text or "[]")
+        functions = [
+            {"name": one["name"], "arguments": json.dumps(one["arguments"], ensure_ascii=False)}
+            for one in (written if isinstance(written, list) else [written])
+        ]
     return [{"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": one} for one in functions]
 
 
@@ -121,7 +129,9 @@ def chat_logprobs(call: Call, result: Result, decoded: Decoded, start: int = 0) 
         return {"token": name, "logprob": max(logprob, UNLIKELY), "bytes": list(piece) or None}
 
     count = len(result.token_ids)
-    if result.finish_reason != "length":
+    if result.tool_calls:
+        count -= result.token_ids[-1] in decoded.tokenizer.eos_ids
+    elif result.finish_reason != "length":
         decoded.update(result.token_ids)
         text, whole = result.text or "", decoded.text + decoded.decoder.getstate()[0].decode(errors="replace")
         end = (whole.rfind(text) if result.reasoning else whole.find(text)) + len(text)

@@ -27,4 +27,4 @@ class Result:
     parsed: Any = None  # an instance of the Python type that was given as json_schema
     cached_tokens: int = field(default=0, compare=False, repr=False)  # of the prompt's, those not computed again
     sampling_logprobs: list[float] | None = field(default=None, repr=False)  # after temperature, filters and mask
-    tool_calls: list[dict[str, Any]] | None = field(default=None, repr=False)  # each {name, arguments}
+    tool_calls: list[dict[str, Any]] | None = field(default=None, repr=False)  # the server's: name, arguments as JSON

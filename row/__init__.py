@@ -4,6 +4,7 @@ sequence.py   Row: its tokens, its place in a constraint, and when it ends. Star
 stops.py      stop strings
 reasoning.py  a row that reasons before it answers
 callbacks.py  a user's logits processor and hooks
+calls.py      a row that may call tools
 special.py    special tokens as text
 tokens.py     one copy of a prompt for all its rows
 """

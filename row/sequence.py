@@ -183,10 +183,15 @@ class Row:
         forced = guide.forced(self.state)
         if forced and not self.write_or_close(guide, forced):
             return
-        eos_ids = self.tokenizer.eos_ids
-        if not guide.is_final(self.state):
+        if guide.is_final(self.state):
+            self.end_constraint()
+        else:
             self.finish_reason = "length" if self.room == 0 else None
-        elif self.room == 0 or not eos_ids:
+
+    def end_constraint(self) -> None:
+        """Nothing can be added to the text, so EOS follows."""
+        eos_ids = self.tokenizer.eos_ids
+        if self.room == 0 or not eos_ids:
             self.finish_reason = "stop"
         elif len(eos_ids) == 1:  # among several, the model picks
             self.append(min(eos_ids))

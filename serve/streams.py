@@ -47,7 +47,7 @@ class Stream:
     def __init__(self, call: Call, model: str, engine: Engine, scored: list[Result]) -> None:
         self.call, self.engine, self.scored = call, engine, scored
         self.heading = heading(call, model) | ({"usage": None} if call.include_usage else {})
-        self.sent: dict[int, Sent] = defaultdict(lambda: Sent(Decoded(engine.tokenizer)))
+        self.sent: dict[int, Sent] = defaultdict(lambda: Sent(Decoded(call, engine.tokenizer)))
 
     async def chunks(self, tasks: list[Task], load: Callable[[], int]) -> AsyncGenerator[list[Json], None]:
         """Run the tasks, and give the chunks that are ready together. `load` counts the server's rows."""
@@ -67,7 +67,7 @@ class Stream:
                     due = time.monotonic() + PAUSE * (load() - 1)
                     loop.call_soon_threadsafe(news.put_nowait, (place, begun))
 
-            grows = task.streamed is not None and not self.call.calls_tools
+            grows = task.streamed is not None and not self.call.must_call
             run = asyncio.ensure_future(self.engine.arun_task(task, watch if grows else None))
             run.add_done_callback(lambda _: news.put_nowait((place, None)))
             return run
@@ -75,7 +75,7 @@ class Stream:
         runs = [start(place, task) for place, task in enumerate(tasks)]
         try:
             if self.call.chat:  # OpenAI's client files choices in the order in which they begin, whatever their index
-                role = {"role": "assistant", "content": None if self.call.calls_tools else ""}
+                role = {"role": "assistant", "content": None if self.call.must_call else ""}
                 yield [self.chunk(index, {"delta": role}) for index in range(tasks[0].request.n)]
             left = len(runs)
             while left:
@@ -102,8 +102,8 @@ class Stream:
         if not (text or thought or result.finish_reason):
             return
         if call.chat:
-            calls = [{"index": i} | one for i, one in enumerate(tool_calls(result))] if call.calls_tools else []
-            delta = {"reasoning": thought, "content": not calls and text, "tool_calls": calls}
+            calls = [{"index": i} | one for i, one in enumerate(tool_calls(call, result))]
+            delta = {"reasoning": thought, "content": not call.must_call and text, "tool_calls": calls}
             delta = {key: value for key, value in delta.items() if value}
             logprobs = chat_logprobs(call, result, sent.decoded, sent.logprobs)
             count = len(logprobs["content"]) if logprobs else 0

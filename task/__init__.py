@@ -6,6 +6,7 @@ messages.py   messages in the form that a chat template needs
 chats.py      conversations: cutting them to fit, and what their template leaves out
 healing.py    token healing, where a prompt meets the new text
 guides.py     a constraint's Guide, shared by its rows
+calls.py      the format of a tool call, learnt from the chat template
 rows.py       Task, which is all that a loop knows of a prompt; its plain kind has a row for each sample
 scoring.py    scores of given text, and ranked choices
 beams.py      beam search

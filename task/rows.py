@@ -11,6 +11,7 @@ from torch import Tensor
 from model import Config
 from request import Request, Result
 from row import Row
+from row.calls import CallingRow, ReasoningCallingRow, Toolbox
 from row.reasoning import ReasoningRow
 from row.special import showing
 from task.answers import with_value
@@ -96,7 +97,7 @@ class Task:
         return (row.result() for row in self.rows)
 
 
-def writing_row(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> Row:
+def writing_row(prompt: Prompt, tokenizer: Tokenizer, config: Config, toolbox: Toolbox | None = None) -> Row:
     request, ids, boundary = prompt.request, prompt.ids, prompt.boundary
     if len(ids) >= config.context_length:
         raise ValueError(
@@ -105,9 +106,14 @@ def writing_row(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> Row:
         )
     end = config.context_length - len(unhealed(boundary))  # token healing may take a token for each byte
     limit = min(len(ids) + request.max_new_tokens, end)
-    kind = ReasoningRow if request.reasoning_end and not has_reasoned(ids, request, tokenizer) else Row
-    writer = tokenizer if request.skip_special_tokens else showing(tokenizer)
-    row = kind(request, writer, ids, len(ids), limit, strip_space=boundary == " ", unhealed=unhealed(boundary))
+    reasons = request.reasoning_end and not has_reasoned(ids, request, tokenizer)
+    writer = toolbox.tokenizer if toolbox else tokenizer
+    given = request, writer if request.skip_special_tokens else showing(tokenizer), ids, len(ids), limit
+    if toolbox:
+        row: Row = (ReasoningCallingRow if reasons else CallingRow)(*given, toolbox=toolbox)
+    else:
+        row = (ReasoningRow if reasons else Row)(*given)
+    row.strip_space, row.unhealed = boundary == " ", unhealed(boundary)
     row.logprobs = [] if request.logprobs is not None or request.num_beams > 1 else None
     if isinstance(row, ReasoningRow):
         follows_word = request.token_healing and row.marker[-1].strip(">").strip()  # as "Answer:" does

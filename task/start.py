@@ -12,6 +12,7 @@ from row.callbacks import as_row_processor
 from row.tokens import sharing
 from sample import HUGE
 from task.beams import Beam, BeamSearch
+from task.calls import toolbox_for
 from task.guides import guide_for
 from task.prompts import encode_prompt
 from task.rows import Task, writing_row
@@ -58,12 +59,14 @@ def start_task(request: Request, tokenizer: Tokenizer, config: Config) -> Task:
         prompt = encode_prompt(for_vocabulary(request, tokenizer, config), tokenizer, config)
         if prompt.request.max_reasoning_tokens is not None and prompt.request.reasoning_end is None:
             prompt.request = prompt.request.noting("max_reasoning_tokens does nothing without reasoning_end")
+        toolbox, notes = toolbox_for(request, tokenizer) if request.max_calls else (None, [])
+        prompt.request = prompt.request.noting(*notes)
         request, tokens_cut = prompt.request, prompt.tokens_cut
         if request.rank_choices:
             return Ranking(request, choice_rows(prompt, tokenizer, config), tokens_cut)
         if request.n > 1 or request.num_beams > 1:
             prompt.ids = sharing(prompt.ids)
-        row = writing_row(prompt, tokenizer, config)
+        row = writing_row(prompt, tokenizer, config, toolbox)
         if request.num_beams > 1:
             return BeamSearch(request, [row], tokens_cut, live=[Beam(row)])
     except ValueError as error:
