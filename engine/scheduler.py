@@ -15,6 +15,7 @@ from torch import Tensor
 
 from checkpoint.bridge import Bridged
 from checkpoint.devices import MODEL_LOCK, exclusive
+from engine.kernels import n_threads
 from engine.lookup import Lookup
 from engine.memory import free_memory, is_out_of_memory, to_device
 from engine.paged import WORTH_SHARING, Chunk, Layout, PagedCache
@@ -73,6 +74,8 @@ class Scheduler:
 
     def step(self) -> Outcomes:
         """Run one batch. An exception ends the tasks that were in it, and the others carry on."""
+        if n_threads() < torch.get_num_threads():  # after a fork, PyTorch too would wait for threads that are gone
+            torch.set_num_threads(n_threads())
         # A forward pass patches a transformers model, which another engine must not take for an edit.
         with MODEL_LOCK if isinstance(self.model, Bridged) else exclusive(self.model.device), torch.no_grad():
             return self.try_step()

@@ -3,13 +3,14 @@
 It runs on a worker thread, so that neither an event loop nor the step that all callers share has to wait for it.
 """
 
+import math
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -24,7 +25,7 @@ SLOW_MASK = 0.05  # seconds
 FAST_MASKS = 8  # in a row, after which a guide no longer counts as slow
 
 _inside: set[object] = set()  # one entry for each open short_switch_interval
-_usual: list[float] = []  # the program's own interval, while ours replaces it
+_usual: list[float] = []  # the program's own interval, once ours has replaced it
 
 
 @contextmanager
@@ -39,9 +40,8 @@ def short_switch_interval() -> Iterator[None]:
         yield
     finally:
         _inside.discard(entry)
-        if not _inside:
-            with suppress(IndexError):  # it was short already, or another thread has restored it
-                sys.setswitchinterval(_usual.pop())
+        if _usual and not _inside and math.isclose(sys.getswitchinterval(), SHORT_INTERVAL):
+            sys.setswitchinterval(_usual[0])
 
 
 class Workers:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -51,6 +52,23 @@ def test_prompts_of_like_length_share_one_call(tiny, monkeypatch):
     assert next(calls) == 3 * len(tiny[0].blocks)
 
 
+def test_a_gpus_padding_gives_few_shapes_and_the_same_text(tiny, monkeypatch):
+    shapes, sdpa, batch_shape = set(), attention.F.scaled_dot_product_attention, attention.batch_shape
+    model = copy.deepcopy(tiny[0])
+    model.blocks[1].attention.window = 20
+    prompts = [p | {"max_new_tokens": 50 + 9 * i} for i, p in enumerate(random_prompts([1, 3, 17, 30, 33, 70, 140]))]
+    expected = generate_batch(model, with_eos(tiny[1]), prompts)
+
+    def noting(q, k, *more):
+        shapes.add((q.shape, k.shape))
+        return sdpa(q, k, *more)
+
+    monkeypatch.setattr(attention, "batch_shape", lambda chunks, _: batch_shape(chunks, torch.device("cuda")))
+    monkeypatch.setattr(attention.F, "scaled_dot_product_attention", noting)
+    assert tokens(generate(model, with_eos(tiny[1]), prompts)) == tokens(expected)
+    assert len(shapes) < 10
+
+
 def documented_varlen(
     q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size, enable_gqa, seqused_k, block_table, num_splits=None
 ):
@@ -73,10 +91,16 @@ def test_the_probe_trusts_only_a_flash_attention_that_runs_and_is_right(monkeypa
     def off_by_one(*arguments, window_size, **options):
         return documented_varlen(*arguments, window_size=(window_size[0] + (window_size[0] > 0), 0), **options)
 
-    for function, is_trusted in (varlen.varlen_attn, False), (documented_varlen, True), (off_by_one, False):
+    def mixing_long_rows(*arguments, **options):
+        found = documented_varlen(*arguments, **options)
+        return found.roll(1, 0) if arguments[6] > 1024 else found
+
+    for function in documented_varlen, varlen.varlen_attn, off_by_one, mixing_long_rows:
         monkeypatch.setattr(varlen, "varlen_attn", function)
         attention.has_flash.cache_clear()
-        assert attention.has_flash(torch.device("cpu"), torch.float32, 4, 2, 16) == is_trusted
+        is_right = function is documented_varlen
+        with nullcontext() if is_right else pytest.warns(match="without FlashAttention"):
+            assert attention.has_flash(torch.device("cpu"), torch.float32, 4, 2, 16) == is_right
 
 
 def test_with_flash_attention_a_step_is_one_call_for_each_layer(tiny, monkeypatch):

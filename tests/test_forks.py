@@ -2,7 +2,10 @@
 
 import copy
 import gc
+import random
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from torch import nn
 import model as network
 from engine import Engine, compiled, kernels
 from engine.changes import fingerprint
+from engine.memory import WEIGHTS, field_of
 from engine.runner import Runner
 from generate import generate, generate_batch
 
@@ -163,10 +167,35 @@ def test_deterministic_mode(pair):
         torch.use_deterministic_algorithms(False)
 
 
-def test_a_small_step_of_one_half_precision_weight_is_seen(pair):
-    """The checksum of a matrix is a sum in its own dtype, which can round such a step away."""
-    layer = pair[0].blocks[0].mlp.down.bfloat16()
-    layer.weight[0, 0] = 2**-20
-    before = fingerprint(layer, {})
-    layer.weight[0, 0] *= 2
-    assert fingerprint(layer, {}) != before
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(64, 2048), (96, 384), (37, 101), (5, 3)])
+def test_any_edit_through_data_changes_the_fingerprint(dtype, shape):
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    weight = torch.randn(shape[0] * shape[1] + 1).to(dtype)[1:].view(shape)  # as a view into a flat buffer may lie
+    edits = [
+        lambda w, i, j: w[i, j].copy_(w[i, j].nextafter(w[i, j] * 2)),
+        lambda w, i, j: w[i, j].neg_(),
+        lambda w, i, j: w[:, j].mul_(0.5),
+        lambda w, i, j: w[:, j % 4 :: 4].neg_(),
+        lambda w, i, j: w.neg_(),
+        lambda w, i, j: w.copy_(w.roll(1, 0)),
+        lambda w, i, j: w[i].copy_(w[i].flip(0)),
+        lambda w, i, j: w[:: len(w) - 1].copy_(w[:: len(w) - 1].flip(0)),
+    ]
+    for edit in edits * 20:
+        before = fingerprint(weight, {})
+        assert fingerprint(weight, {}) == before
+        edit(weight.data, rng.randrange(shape[0]), rng.randrange(shape[1]))
+        assert fingerprint(weight, {}) != before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_dead_matrix_gives_its_memory_back_and_leaves_its_neighbours_whole():
+    def resident():
+        return field_of(Path("/proc/self/status"), "VmRSS") * 1024
+
+    matrices = [WEIGHTS.take((2**20 + 1,), torch.uint8).fill_(i) for i in range(200)]
+    before, matrices = resident(), matrices[::20]
+    assert before - resident() > 150 * 2**20
+    assert all(matrix.eq(20 * i).all() for i, matrix in enumerate(matrices))
