@@ -135,10 +135,11 @@ def find_model(name: str) -> Path:
     """`name` itself if it is a folder, or else the Hub's copy, which is downloaded once."""
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import snapshot_download, utils  # slow to import
+    from huggingface_hub import snapshot_download  # slow to import
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not sys.stderr.isatty():
-        utils.disable_progress_bars()
+        disable_progress_bars()
     try:
         return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "model*.safetensors"]))
     except Exception as error:  # its HTTP client has errors of its own

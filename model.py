@@ -763,7 +763,7 @@ def from_pretrained(folder: str | Path, device: str | torch.device = "cpu") -> T
     with torch.device("meta"):  # shapes without memory: random weights would only be thrown away
         model = Transformer(config)
     try:
-        stored = {}
+        stored: dict[str, Tensor] = {}
         for path in Path(folder).glob("model*.safetensors"):
             stored |= {standard_name(name): tensor for name, tensor in load_file(path).items()}
         state = {}

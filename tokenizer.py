@@ -6,7 +6,7 @@
 The `tokenizers` library splits text into tokens. The way back is done here, by joining bytes, because a token need not
 be whole characters and because the library drops the space at the start of a SentencePiece continuation.
 
-The class `Tokenizer` is the lesson. The sections after it are for look-up: the bytes of a token, chat templates,
+Read the class `Tokenizer`. The sections after it are for look-up: the bytes of a token, chat templates,
 keeping users' text from being read as control tokens (such as <|im_end|>), and loading.
 """
 
@@ -16,7 +16,7 @@ import secrets
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -99,13 +99,6 @@ class Tokenizer:
             raise ValueError("the model's chat template leaves out the assistant's last message, so it cannot go on")
         return text if rest.startswith(" ") else text.rstrip()  # a template that trims would trim here too
 
-    def encode_continuation(self, text: str) -> list[int]:
-        """Ids whose bytes are exactly `text`, to follow other text: no BOS, no added space, no special tokens."""
-        data = checked(text).encode()
-        ids: list[int] = split(self.exact_splitter, text, add_special_tokens=False).ids
-        pieces = [self.token_bytes[i] for i in ids]
-        return ids if all(pieces) and b"".join(pieces) == data else self.spell(data)
-
     def spell(self, data: bytes) -> list[int]:
         """Take the longest token that fits, again and again: for rare text that the splitter changes, such as "▁"."""
         ids, at, longest = [], 0, max(map(len, self.token_bytes))
@@ -121,26 +114,11 @@ class Tokenizer:
     def ids_by_bytes(self) -> dict[bytes, int]:
         return {data: i for i, data in enumerate(self.token_bytes)}
 
-    @cached_property
-    def secret_splitter(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        return make_secret_splitter(self)
+    def encode_continuation(self, text: str) -> list[int]:
+        """Ids whose bytes are exactly `text`, to follow other text. Only the folders need this, and they have it."""
+        from row.continuation import encode_continuation
 
-    @cached_property
-    def exact_splitter(self) -> tokenizers.Tokenizer:
-        """The same splitter without what it does to a prompt: normalise it, add a space, read special tokens."""
-        spec = json.loads(self.source)
-        spec["normalizer"] = (
-            None if self.byte_level else {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
-        )
-        for stage in stages(spec.get("pre_tokenizer"), "pretokenizers"):
-            if stage["type"] == "ByteLevel":
-                stage["add_prefix_space"] = False
-            elif stage["type"] == "Metaspace":
-                stage.pop("add_prefix_space", None)
-                stage["prepend_scheme"] = "never"
-        splitter = make_splitter(json.dumps(spec))
-        splitter.encode_special_tokens = True
-        return splitter
+        return encode_continuation(self, text)
 
 
 def split(splitter: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
@@ -322,7 +300,7 @@ def quote_all(tokenizer: Tokenizer, value: Any) -> Any:
 
 def encode_quoted(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     """Give the true control tokens secret names, take off the disguises, and split with only those names known."""
-    splitter, true_ids = tokenizer.secret_splitter
+    splitter, true_ids = secret_splitter(tokenizer)
     text = tokenizer.control.sub(lambda match: f"{MARK}#{tokenizer.control_ids[match[0]]}#", text)
     text = re.sub(MARK + r"(\d{7})", lambda match: chr(int(match[1])), text)
     encoding, names, ids = split(splitter, text, add_special_tokens), tokenizer.control_names, []
@@ -332,7 +310,8 @@ def encode_quoted(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> 
     return with_one_bos(ids, encoding)
 
 
-def make_secret_splitter(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+@lru_cache(maxsize=8)
+def secret_splitter(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
     """A splitter that knows control tokens only by their secret names, and the true id for each of its own."""
     splitter, added = make_splitter(tokenizer.source), tokenizer.splitter.get_added_tokens_decoder()
     splitter.encode_special_tokens = True
@@ -355,18 +334,17 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
         raise FileNotFoundError(f"{folder} has no tokenizer.json; {cure}")
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     if (folder / "chat_template.jinja").is_file():
-        settings["chat_template"] = read_text(folder / "chat_template.jinja")
+        settings["chat_template"] = (folder / "chat_template.jinja").read_text(encoding="utf-8")
     if (tool_use := folder / "additional_chat_templates/tool_use.jinja").is_file():
-        templates = named_templates(settings.get("chat_template")) | {"tool_use": read_text(tool_use)}
+        templates = named_templates(settings.get("chat_template")) | {"tool_use": tool_use.read_text(encoding="utf-8")}
         settings["chat_template"] = [{"name": name, "template": template} for name, template in templates.items()]
 
     # Checkpoints disagree about which file names the end of a text, so an id from any of them counts.
     configs = [read_json(folder / "generation_config.json"), read_json(folder / "config.json")]
     eos_ids = [i for config in configs for i in listed_ids(config.get("eos_token_id"))]
     bos_ids = [i for config in configs for i in listed_ids(config.get("bos_token_id"))]
-    source = read_text(path)
     try:
-        return Tokenizer(source, settings, eos_ids, bos_ids[0] if bos_ids else None)
+        return Tokenizer(path.read_text(encoding="utf-8"), settings, eos_ids, bos_ids[0] if bos_ids else None)
     except Exception as error:  # the library raises plain Exceptions
         cure = "it must be a whole byte-level BPE or SentencePiece tokenizer, so download it again or choose another"
         raise ValueError(f"cannot use {path} ({one_line(error)}); {cure}") from error
@@ -377,18 +355,11 @@ def listed_ids(value: object) -> list[int]:
     return [i for i in (value if isinstance(value, list) else [value]) if isinstance(i, int)]
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; download it again") from None
-
-
 def read_json(path: Path) -> Json:
     """The object in an optional file."""
     try:
-        raw = json.loads(read_text(path)) if path.is_file() else {}
-    except json.JSONDecodeError as error:
+        raw = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
         raise ValueError(f"{path} is not valid JSON ({error}); mend it or download it again") from None
     if not isinstance(raw, dict):
         raise ValueError(f"{path} must hold a JSON object; mend it or download it again")

@@ -19,6 +19,7 @@ from engine.stepper import Promise, Stepper, Wakeup, Watch, as_runtime_error
 from engine.workers import short_switch_interval
 from model import Transformer
 from report import Stats, warn_of_results
+from report.edits import warn_of_edits
 from request import CONSTRAINTS, Options, Request, Result, job_defaults
 from request.spellings import RENAMED, TRANSLATED
 from task import Task, check_batch_size, read_requests, start_task
@@ -40,6 +41,7 @@ class Engine:
         quiet: bool = False,
     ) -> None:
         """batch_size caps the rows in a step, and max_memory the cache's bytes. quiet: no warning for a failed row."""
+        warn_of_edits()
         self.model, self.tokenizer, self.quiet = model, tokenizer, quiet
         batch_size = check_batch_size(batch_size) or (64 if model.device.type == "cpu" else 256)
         self._scheduler = Scheduler(model, batch_size, None if max_memory is None else parse_size(max_memory))

@@ -13,6 +13,7 @@ from checkpoint.devices import exclusive
 from kvcache import KVCache
 from model import Transformer
 from report import collect, warn_of_results
+from report.edits import warn_of_edits
 from request import Options, Request, Result, job_defaults
 from row import Row
 from row.callbacks import run_hook
@@ -45,6 +46,7 @@ def run_plain(
     model: Transformer, tokenizer: Tokenizer, prompts: Any, defaults: Request, batch_size: int | None
 ) -> Generator[list[Result], None, None]:
     """A prompt becomes a request (its options), then a task (its rows, one for each sample), then results."""
+    warn_of_edits("kvcache.py")
     said: set[str] = set()  # the warnings given so far
     requests = read_requests(prompts, defaults, tokenizer, said)
     requests = (replace(request, error=NO_BEAMS) if request.num_beams > 1 else request for request in requests)

@@ -1,6 +1,7 @@
 """Telling the user how a job goes, on stderr.
 
 totals.py   the progress bar, the summary, and results collected in order
+edits.py    an edit to the root files that the folders do not run
 warning.py  what will not do as its user expects
 """
 

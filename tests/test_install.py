@@ -18,6 +18,7 @@ from install.spelling import FILES, FOLDERS
 
 ROOT = Path(__file__).resolve().parents[1]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+TREE = "nano batch-0.1"  # a download has no .git, and a name that Python cannot import
 OFFLINE = ["--no-index", "--no-deps", "--no-cache-dir"]
 
 
@@ -31,8 +32,8 @@ def run(command, folder, **environment):
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     leftovers = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "shared", "venv")
-    shutil.copytree(ROOT, folder / "tree", ignore=leftovers)
-    run([*PIP, "wheel", *OFFLINE, "--no-build-isolation", "./tree"], folder)
+    shutil.copytree(ROOT, folder / TREE, ignore=leftovers)
+    run([*PIP, "wheel", *OFFLINE, "--no-build-isolation", f"./{TREE}"], folder)
     [path] = folder.glob("*.whl")
     return path
 
@@ -47,7 +48,7 @@ def site(wheel):
 @pytest.fixture(scope="module")
 def editable(wheel):
     """Like `site`, for pip install -e. Python reads its .pth file only after site.addsitedir."""
-    run([*PIP, "install", *OFFLINE, "--no-build-isolation", "--target", "editable", "-e", "./tree"], wheel.parent)
+    run([*PIP, "install", *OFFLINE, "--no-build-isolation", "--target", "editable", "-e", f"./{TREE}"], wheel.parent)
     return wheel.parent / "editable"
 
 
@@ -71,6 +72,18 @@ def test_wheel_holds_only_the_product(wheel):
     patterns = ["*.py", *(f"{folder}/**/*.{kind}" for folder in [*FOLDERS, "install"] for kind in ("py", "c", "h"))]
     sources = [path for pattern in patterns for path in ROOT.glob(pattern)]
     assert names == {"nanobatch/py.typed"} | {f"nanobatch/{path.relative_to(ROOT).as_posix()}" for path in sources}
+
+
+def test_the_tests_run_whatever_the_folder_is_called(wheel):
+    tests = ["tests/root/test_loop.py", "tests/test_install.py", "-k", "five_short_scripts or both_spellings"]
+    assert "2 passed" in run([sys.executable, "-m", "pytest", "-q", *tests], wheel.parent / TREE)
+
+
+def test_the_roots_tests_need_no_folder(tmp_path):
+    for name in FILES:
+        shutil.copy(ROOT / f"{name}.py", tmp_path)
+    shutil.copytree(ROOT / "tests", tmp_path / "tests")
+    assert " passed" in run([sys.executable, "-m", "pytest", "-q", "tests/root", "-k", "windows"], tmp_path)
 
 
 def test_installed_command(site, project, tiny_folder, expected):
@@ -102,7 +115,7 @@ def test_installed_import(kind, request, wheel, project, tiny_folder, expected):
     (project / "script.py").write_text(SCRIPT)
     command = [sys.executable, "script.py", tiny_folder, request.getfixturevalue(kind)]
     source, texts = json.loads(run(command, project, PYTHONPATH=""))
-    assert Path(source).is_relative_to(wheel.parent / {"site": "site", "editable": "tree"}[kind])
+    assert Path(source).is_relative_to(wheel.parent / {"site": "site", "editable": TREE}[kind])
     assert texts == expected
 
 
@@ -138,7 +151,14 @@ print(generate_batch(*load(sys.argv[1], "cpu"), "Hi", regex="yes")[0].text)
 
 def test_imports_point_down():
     """At the top of a file, a folder imports only from those that are further down this list."""
-    layers = [{"serve"}, {"generate"}, {"jobs"}, {"engine"}, {"task"}]
+    layers = [
+        {"serve"},
+        {"jobs"},
+        {"library"},
+        {"engine"},
+        {"task"},
+        set(FOLDERS) - {"serve", "jobs", "library", "engine", "task"},
+    ]
     assert {path.stem for path in ROOT.glob("*.py")} == {"__init__", *FILES}
     for name in FILES + FOLDERS:
         above = set().union(*takewhile(lambda layer, name=name: name not in layer, layers))

@@ -533,49 +533,6 @@ def test_flat_ids_padding_and_keep(family_folder, family):
     assert_close(model(nn.functional.pad(IDS, (3, 0)), positions)[:, 3:], logits, atol=1e-4, rtol=1e-4)
 
 
-# ---------------------------------------------------------------------------------------------------- the KV cache
-
-
-def feed(model, steps):
-    """Feed each row of IDS as many tokens in each step as `steps` says; return every row's logits, and all of them."""
-    kv, fed, rows, everything = KVCache(), [0, 0], [[], []], []
-    for counts in steps:
-        width = max(counts)
-        positions = torch.tensor([[-1] * (width - n) + [*range(i, i + n)] for i, n in zip(fed, counts, strict=True)])
-        positions = positions.to(DEVICE)
-        logits = model(IDS.gather(1, positions.clamp(min=0)), positions, kv.step(positions))
-        everything.append(logits.flatten())
-        for row, n in enumerate(counts):
-            rows[row].append(logits[row, width - n :])
-            fed[row] += n
-    return [torch.cat(row) for row in rows], torch.cat(everything)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@torch.no_grad()
-def test_the_cache_matches_a_plain_forward_whatever_the_padding(family_folder, family):
-    model = load(family_folder(family))
-    rows, _ = feed(model, [(2, 12), (1, 1), (11, 1), (0, 3), (1, 0), *[(1, 1)] * 15, (10, 0)])
-    for cached, plain in zip(rows, model(IDS), strict=True):
-        assert_close(cached, plain[: len(cached)], atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@torch.no_grad()
-def test_padding_gives_no_nan_in_half_precision(family_folder, dtype):
-    _, everything = feed(load(family_folder("mistral"), dtype=dtype), [(0, 2), (1, 30), (1, 1), (0, 1)])
-    assert everything.isfinite().all()
-
-
-@torch.no_grad()
-def test_the_cache_is_not_copied_in_every_step(tiny):
-    kv, buffers = KVCache(), []
-    for position in torch.arange(100, device=DEVICE).view(100, 1, 1):
-        tiny[0](IDS[:1, :1], position, kv.step(position))
-        buffers.append(kv.keys[0])
-    assert len({id(buffer) for buffer in buffers}) < 12
-
-
 # ---------------------------------------------------------------------------------------------------- real weights
 
 REAL = {
