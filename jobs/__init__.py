@@ -2,6 +2,7 @@
 
 cli.py       the command, from its flags to its exit status. Start here
 flags.py     its flags; row_flags.py has those that a row can set too
+to_file.py   a job with --output: starting, resuming and retrying it
 job.py       running a job's rows on a backend; backend.py makes one from a model
 results.py   a result as a line of JSON
 messages.py  what goes to stderr; terminal.py is for stdout

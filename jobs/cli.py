@@ -9,22 +9,20 @@ import time
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from jobs.flags import parse_flags
 from jobs.inputs.prompts import open_prompts
-from jobs.job import Backend, Job, Start, Stream, answers, settings_of
-from jobs.journal.journal import open_journal
+from jobs.job import Backend, Job, Start, Stream, answers
 from jobs.journal.ranks import own_rank
 from jobs.messages import advice, exit_status, printable, say
-from jobs.outputs.finished import check_finished
-from jobs.outputs.output import table_writer, warn_of_name
 from jobs.results import has_failed, json_line
 from jobs.terminal import show_prompt, show_remarks, write
+from jobs.to_file import run_to_file
 from report import Stats
-from request import LATER_KEYS, job_defaults
+from request import job_defaults
 from schema import from_gbnf, from_regex, from_schema
 from task import check_job
 
@@ -40,6 +38,11 @@ def run_command(argv: Sequence[str] | None, start: Start) -> int:
 def run_job(flags: Namespace, start: Start) -> int:
     """Returns how many results failed."""
     defaults, rank = job_defaults(**flags.options), own_rank()
+    if rank.number > 0:
+        flags.save = None  # one copy is enough
+    if flags.prompts is None and flags.prompt is None:
+        save_alone(flags, start)
+        return 0
     if rank.of > 1 and (flags.output is None or flags.prompts == "-"):
         raise ValueError("several ranks cannot share stdin or stdout; give them a file in --prompts and in --output")
     if defaults.constraint in COMPILERS:  # a slip in it should not cost the wait for a large model
@@ -50,7 +53,26 @@ def run_job(flags: Namespace, start: Start) -> int:
         if prompts.batch and defaults.logprobs is not None:
             raise ValueError("in a batch file, each body asks for its own logprobs; leave out --logprobs")
         job = Job(flags, rank, prompts, defaults)
-        return run_to_file(job, start) if flags.output else run_to_stdout(job, start)
+        failures = run_to_file(job, lambda: load_backend(job, start)) if flags.output else run_to_stdout(job, start)
+    save_alone(flags, start)  # the output may have been complete, and the model never loaded
+    return failures
+
+
+def load_model(flags: Namespace, start: Start, **overrides: Any) -> Backend:
+    """With --save, it is also written to that folder, once."""
+    settings = {name: getattr(flags, name) for name in LOAD_FLAGS}
+    given = {"revision": flags.revision, "adapter": flags.adapter, "save_to": flags.save, "quiet": flags.quiet or None}
+    settings |= {name: value for name, value in given.items() if value is not None}
+    backend = start(flags.model, **settings | overrides)
+    if flags.save is not None and not flags.quiet:
+        say(f"saved the model to {flags.save}; --model {flags.save} loads it")
+    flags.save = None
+    return backend
+
+
+def save_alone(flags: Namespace, start: Start) -> None:
+    if flags.save is not None:
+        load_model(flags, start, plain=True, max_memory=None)  # nothing runs, so no engine is built
 
 
 def load_backend(job: Job, start: Start) -> Backend:
@@ -63,9 +85,7 @@ def load_backend(job: Job, start: Start) -> Backend:
     if prompts.batch and (others := sorted(prompts.batch.models - {flags.model})) and job.rank.number == 0:
         warnings.warn(f"the requests name {', '.join(others):.200}, but --model {flags.model} answers", stacklevel=1)
 
-    settings = {name: getattr(flags, name) for name in LOAD_FLAGS}
-    settings |= {name: getattr(flags, name) for name in ("revision", "adapter") if getattr(flags, name) is not None}
-    backend = start(flags.model, **settings)
+    backend = load_model(flags, start)
     check_job(job.defaults, backend.tokenizer)
     if backend.tokenizer.has_chat_template and job.defaults.chat is None and job.defaults.system is None:
         job.defaults = replace(job.defaults, chat=flags.template is None)
@@ -74,37 +94,6 @@ def load_backend(job: Job, start: Start) -> Backend:
         elif "prompt" in prompts.keys:
             job.note("prompts are wrapped in the model's chat template; --no-chat sends them as raw text")
     return backend
-
-
-def run_to_file(job: Job, start: Start) -> int:
-    flags, prompts, rows = job.flags, job.prompts, len(job.prompts.hashes)
-    with open_journal(flags.output, job.rank, prompts.hashes, settings_of(job), flags.resume) as journal:
-        if flags.resume and not journal.paths() and flags.output.exists():
-            failed = check_finished(flags.output, flags.output_format, prompts, job.defaults)
-            job.note(f"{flags.output} is complete, with {failed} failed; to run it with other options, use --overwrite")
-            return failed
-        kind = flags.output_format or journal.header.get("output_format", "jsonl")
-        if flags.output_format is None:
-            warn_of_name(flags.output_name, kind)
-        tabulate = table_writer(kind, prompts)
-        if journal.is_from_first_release:  # the rows that are left are read as the first ones were
-            prompts.as_data = LATER_KEYS
-        if flags.resume:
-            job.note(f"resuming with {sum(journal.done)} of {rows} prompts done")
-        again = "--resume in place of --overwrite" if flags.overwrite else "--resume"
-        saved = f"finished rows are saved: run the same command with {again} to go on"
-        with advice(saved) if any(journal.done) else nullcontext():
-            backend = load_backend(job, start)
-            job.defaults = replace(job.defaults, seed=journal.begin(job.defaults.seed))
-        with advice(saved):
-            with closing(answers(job, backend, journal.is_mine)) as finished:
-                for answer in finished:
-                    journal.append(answer.index, answer.lines)
-            failures = journal.finish(tabulate)
-    # Only the last rank may report failures: at the first exit status other than 0, torchrun stops the rest.
-    if failures is not None and not flags.quiet:
-        say(f"wrote the results of {rows} prompts to {flags.output}, with {failures} failed")
-    return failures or 0
 
 
 def run_to_stdout(job: Job, start: Start) -> int:

@@ -14,6 +14,7 @@ from jobs.row_flags import JSON_FLAGS, add_row_flags, as_number, as_utf8, flag_o
 from request import whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAVE_FLAGS = ("save", "model", "revision", "adapter", "device", "dtype", "quantize", "quiet")
 INPUTS = ".txt (a prompt a line), .jsonl, .json, .csv, .tsv, .xlsx, .parquet or an OpenAI batch file; .gz too"
 DESCRIPTION = """\
 Complete many prompts at once with a language model.
@@ -26,6 +27,7 @@ EXAMPLES = r"""examples:
   %(prog)s --prompts reviews.csv --template 'Review: {text}\nMood:' --choices good bad
   %(prog)s --prompts mails.jsonl --json-schema order.json --output orders.jsonl --resume
   %(prog)s --prompts mails.xlsx --json-schema order.json --output orders.csv --limit 20
+  %(prog)s --prompts mails.xlsx --json-schema order.json --output orders.csv --limit 20 --retry --max-tokens 900
   %(prog)s serve --help
 
 exit status:
@@ -41,6 +43,7 @@ class Parser(argparse.ArgumentParser):
 def make_parser() -> Parser:
     parser = Parser(
         usage="%(prog)s (--prompts FILE | --prompt TEXT) [--model NAME] [--output FILE] [options]\n"
+        "       %(prog)s --save FOLDER [--model NAME] [--quantize KIND] [--adapter NAME]\n"
         "       %(prog)s serve [--model NAME] [--port N]    speaks OpenAI's protocol",
         description=DESCRIPTION,
         epilog=EXAMPLES,
@@ -56,14 +59,18 @@ def make_parser() -> Parser:
     add("--limit", metavar="N", type=as_number(whole(1)), help="try the job on its first N rows")
 
     add = parser.add_argument_group("output").add_argument
-    add("--output", metavar="FILE", help="JSON Lines, or a .csv or .parquet table; can be resumed (default: stdout)")
-    add("--output-format", metavar="KIND", choices=OUTPUT_FORMATS, help="jsonl, csv or parquet, whatever its name")
+    add("--output", metavar="FILE", help="JSON Lines, or a .csv, .xlsx or .parquet table (default: stdout)")
+    add("--output-format", metavar="KIND", choices=OUTPUT_FORMATS, help="jsonl, csv, xlsx or parquet, by any name")
     add("--resume", action="store_true", help="finish the job that was writing to --output, or start it")
+    add("--retry", action="store_true", help="run the failed and cut rows of --output again, under the flags now given")
     add("--overwrite", action="store_true", help="start afresh, and replace --output once the new one is complete")
     add("--quiet", action="store_true", help="no progress bar, notes or summary; warnings still show")
 
     add = add_model_flags(parser).add_argument
     add("--plain", action="store_true", help="use the short, slow loop generate_batch instead of the engine")
+    add("--save", metavar="FOLDER", help="write the model as loaded, with its --quantize and --adapter")
+    # generate.py acts on this one before the parser runs.
+    add("--reference", action="store_true", help="run the five root files alone; --reference --help has their flags")
 
     add_row_flags(parser)
     return parser
@@ -94,12 +101,15 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         if not unknown[0].startswith("-"):
             parser.error(f"{unknown[0]!r} belongs to no flag; put text in quotes, and a file after --prompts")
         parser.error(f"there is no flag {unknown[0]}" + (f" (did you mean {close[0]}?)" if close else ""))
-    if (flags.prompts is None) == (flags.prompt is None):
+    if flags.save is not None:
+        check_save(parser, flags)
+    if (flags.prompts is None) == (flags.prompt is None) and (flags.prompt or flags.save is None):
         parser.error("give either --prompts FILE or --prompt TEXT")
     if flags.prompts is None and flags.sheet is not None:
         parser.error("--sheet is for a workbook in --prompts")
-    if flags.resume and flags.overwrite:
-        parser.error("--resume keeps earlier results and --overwrite drops them; give only one")
+    keeping = "--retry" if flags.retry else "--resume" if flags.resume else None
+    if keeping and flags.overwrite:
+        parser.error(f"{keeping} keeps earlier results and --overwrite drops them; give only one")
     if flags.plain and (flags.num_beams or 1) > 1:
         parser.error("the plain loop has no beam search; leave out --plain or --num-beams")
     if flags.output is not None:
@@ -107,12 +117,21 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         flags.output_name, flags.output = flags.output, checked_output(flags.output, inputs)
     if flags.output is None and flags.output_format not in (None, "jsonl"):
         parser.error(f"--output-format {flags.output_format} writes a file; name it with --output")
-    if flags.output is None and (flags.resume or flags.overwrite):
-        parser.error("--resume and --overwrite act on a file of results; name it with --output")
+    if flags.output is None and (keeping or flags.overwrite):
+        parser.error(f"{keeping or '--overwrite'} acts on a file of results; name it with --output")
     flags.options = row_options(flags)
     if flags.template is not None:
         flags.template = load_template(flags.template)
     return flags
+
+
+def check_save(parser: Parser, flags: argparse.Namespace) -> None:
+    if not flags.save or os.path.isfile(os.path.expanduser(flags.save)):
+        parser.error(f"--save needs the name of a folder, not {flags.save!r}")
+    given = [name for name, value in vars(flags).items() if value is not parser.get_default(name)]
+    unused = [name for name in given if name not in SAVE_FLAGS]
+    if unused and flags.prompts is None and flags.prompt is None:
+        parser.error(f"{flag_of(unused[0])} does nothing for --save; add --prompts FILE, or leave it out")
 
 
 def checked_output(name: str, inputs: list[str | None]) -> Path | None:

@@ -109,6 +109,7 @@ def settings_of(job: Job) -> Json:
     return {
         "seed": flags.seed,
         "model": checkpoint_identity(flags.model),
+        "model_name": flags.model,  # for people, as a folder may move
         "revision": flags.revision,
         "adapter": flags.adapter and checkpoint_identity(flags.adapter),
         "dtype": flags.dtype,
@@ -118,5 +119,6 @@ def settings_of(job: Job) -> Json:
         "preset": job.preset if job.prompts.batch else [],
         "limit": flags.limit,
         "overwrite": flags.overwrite,
+        "retry": flags.retry,
         "output_format": flags.output_format or format_of(flags.output_name),
     }

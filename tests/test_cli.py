@@ -48,6 +48,7 @@ def test_help_has_every_option(capsys):
     assert Fake()("--help") == 0
     text = capsys.readouterr().out
     assert all(f"--{name.replace('_', '-')}" in text for name in ROW_FLAGS) and " serve " in text
+    assert all(flag in text for flag in ("--reference", "--save", "--retry"))
 
 
 def test_flags_reach_the_request_and_the_backend(monkeypatch):
@@ -121,6 +122,10 @@ def test_schema_and_template_come_as_text_or_file(monkeypatch):
         ("--rank-choices", "add --choices"),
         ("--template {text}", "'text', but the row's columns are: prompt"),
         ("--resume --overwrite", "only one"),
+        ("--retry --overwrite", "only one"),
+        ("--retry", "there is no"),
+        ("--retry --output -", "name it with --output"),
+        ("--save p.txt", "--save needs the name of a folder"),
         ("--resume --output -", "name it with --output"),
         ("--output ./p.txt --overwrite", "also an input"),
         ("--output .", "not a regular file"),
@@ -134,8 +139,8 @@ def test_a_fault_of_the_job_is_one_line_before_the_model_loads(capsys, flags, ca
 
 
 def test_an_output_named_like_another_format_gets_a_warning(capsys):
-    assert Fake()("--prompt", "x", "--output", "out.xlsx", "--quiet") == 0
-    assert capsys.readouterr().err == "warning: out.xlsx will hold JSON Lines, whatever its name says\n"
+    assert Fake()("--prompt", "x", "--output", "out.tsv", "--quiet") == 0
+    assert capsys.readouterr().err == "warning: out.tsv will hold JSON Lines, whatever its name says\n"
 
 
 def test_chat_needs_a_chat_model(capsys):
@@ -313,3 +318,22 @@ def test_with_a_model_both_loops_agree_and_a_long_prompt_fails_alone(capsys, tin
     assert err.count("warning: row 1 failed") == 1
     assert main([*flags, "--plain"]) == 1
     assert capsys.readouterr().out == out
+
+
+def test_save_needs_no_prompts_and_what_it_wrote_gives_the_same_text(capsys, tiny_folder):
+    job = ["--prompts", "p.txt", "--max-tokens", "4", "--quiet"]
+    assert main(["--model", str(tiny_folder), "--save", "alone"]) == 0
+    assert capsys.readouterr() == ("", "saved the model to alone; --model alone loads it\n")
+    assert main(["--model", str(tiny_folder), "--save", "beside", *job]) == 0
+    texts = capsys.readouterr().out
+    for name in "alone", "beside":
+        assert main(["--model", name, *job]) == 0 and capsys.readouterr().out == texts != ""
+
+
+def test_save_is_never_ignored_and_ignores_no_flag(capsys):
+    for flags in ["--output", "out.jsonl"], ["--temperature", 0], ["--no-chat"], ["--plain"]:
+        assert (fake := Fake())("--save", "m", *flags) == 2 and not fake.loads
+        assert_one_line(capsys, "does nothing for --save")
+    job = ["--prompts", "p.txt", "--output", "out.jsonl", "--resume", "--save", "m"]
+    assert fake(*job) == fake(*job) == 0  # the second time, the output is complete
+    assert [load["save_to"] for load in fake.loads] == ["m", "m"]

@@ -38,6 +38,7 @@ def expected(tmp_path, monkeypatch):
     assert Fake()(*JOB, "--quiet") == 0
     content = OUT.read_bytes()
     OUT.unlink()
+    Path("out.jsonl.job.json").unlink()
     return content
 
 

@@ -1,4 +1,4 @@
-"""A table in, the same table out: Parquet, workbooks and gzip as input, and CSV and Parquet as output."""
+"""A table in, the same table out: Parquet, workbooks and gzip as input, and CSV, Parquet and workbooks as output."""
 
 import csv
 import gzip
@@ -12,7 +12,7 @@ import signal
 import sys
 import zipfile
 from dataclasses import replace
-from datetime import date, datetime
+from datetime import date, datetime, time
 from decimal import Decimal
 from pathlib import Path
 
@@ -21,6 +21,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from fake_backend import Fake, answer, read_results
+from openpyxl.utils.escape import unescape
 from test_journal import fork, interrupt, run_ranks, status
 
 from jobs.inputs import formats
@@ -291,10 +292,51 @@ def test_a_workbooks_numbers_and_dates_reach_parquet():
     assert [list(row.values())[:3] for row in pyarrow.parquet.read_table("out.parquet").to_pylist()] == rows
 
 
+def load_book(name="out.xlsx"):
+    [sheet] = openpyxl.load_workbook(name).worksheets
+    return list(sheet.rows)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_text_in_a_workbook_stays_that_text(seed):
+    pieces = ["=", "1", "+A1", "@", "#N/A", " ", "\n", "\r", "\t", "\0", "\x1b", "_", "_x0041", "<&", "四🦆", "\uffff"]
+    draw = random.Random(seed)
+    texts = ["=1+1", "#N/A", "007", "TRUE", *("".join(draw.choices(pieces, k=draw.randint(1, 4))) for _ in range(200))]
+    job = ["--prompts", save_lines(*({"=x": text, "prompt": text} for text in texts)), "--output", "out.xlsx"]
+    fake = Fake(answer=lambda request: [replace(answer(request)[0], text=request.prompt)])
+    assert fake(*job) == fake(*job, "--resume") == 0
+    header, *rows = load_book()
+    assert [cell.value for cell in header] == ["=x", "prompt", "text", "finish_reason"]
+    assert [[unescape(cell.value) for cell in row[:3]] for row in rows] == [[text] * 3 for text in texts]
+    assert {cell.data_type for row in [header, *rows] for cell in row} == {"s"} and rows[0][0].quotePrefix
+
+
+def test_a_workbook_keeps_numbers_and_dates_where_excel_can():
+    cells = [7, 0.1, 1e300, True, datetime(2024, 1, 2, 3, 4, 5), date(2024, 1, 2), time(3, 4), None]
+    save_book(a=[["prompt", *"abcdefgh"], ["x", *cells]])
+    job = ["--output", "out.xlsx", "--prompts"]
+    assert Fake()(*job, "in.xlsx") == Fake()(*job, "in.xlsx", "--resume") == 0
+    assert [cell.value for cell in load_book()[1][1:9]] == [*cells[:5], datetime(2024, 1, 2), *cells[6:]]
+    rows = save_lines({"prompt": "x", "id": 2**60 + 1, "tags": ["é"], "nan": float("nan"), "a": 1 / 3, "b": 2.0**70})
+    assert Fake()(*job, rows, "--overwrite") == Fake()(*job, rows, "--resume") == 0
+    assert [cell.value for cell in load_book()[1][1:4]] == [str(2**60 + 1), '["é"]', None]
+
+
+def test_what_excel_cannot_hold_is_named_and_no_result_is_lost(capsys):
+    job = ["--prompts", save_lines({"prompt": "a", "notes": "\r" * 40_000}), "--output", "out.xlsx", "--quiet"]
+    assert Fake()(*job) == Fake()(*job, "--resume") == 0
+    assert "an input is cut to Excel's 32,767 characters" in capsys.readouterr().err
+    save_lines("a" * 40_000)
+    assert Fake()(*job, "--overwrite") == 2
+    assert "'text' in row 2 has over 32,767 characters" in capsys.readouterr().err
+    assert (fake := Fake())(*job, "--resume", "--output-format", "csv") == 0 and not fake.requests
+    assert len(load_csv("out.xlsx")[1][1]) == 40_002
+
+
 # --------------------------------------------------------------------------------------------------------- resume
 
 
-@pytest.mark.parametrize("kind", ["csv", "parquet"])
+@pytest.mark.parametrize("kind", ["csv", "parquet", "xlsx"])
 def test_a_table_survives_ranks_a_kill_and_a_full_disk(kind, capfd):
     rows = [["id", "prompt"], *([f"{number:03}", "FAIL" if number == 3 else f"=p{number}"] for number in range(20))]
     job = ["--prompts", save_csv(rows), "--n", 2, "--temperature", 1, "--seed", 1, "--resume", "--output"]
@@ -314,19 +356,24 @@ def test_a_table_survives_ranks_a_kill_and_a_full_disk(kind, capfd):
     assert (fake := Fake())(*job, f"out.{kind}") == fake(*job, f"out.{kind}") == 1
     assert not fake.requests and "is complete, with 2 failed" in capfd.readouterr().err
     assert Path(f"out.{kind}").read_bytes() == Path(f"whole.{kind}").read_bytes()
-    assert sorted(os.listdir()) == ["in.csv", f"out.{kind}", f"whole.{kind}"]
+    assert sorted(name for name in os.listdir() if ".job.json" not in name) == [
+        "in.csv",
+        f"out.{kind}",
+        f"whole.{kind}",
+    ]
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet", "xlsx"])
 def test_resume_takes_nothing_less_than_the_whole_output_for_complete(kind):
     job = ["--prompts", save_lines("a", "b", {"prompt": "c", "n": 3}), "--output", f"out.{kind}", "--resume"]
     assert Fake()(*job) == Fake()(*job) == 0
-    assert Fake()(*job, "--n", 2) == 2
+    os.remove(f"out.{kind}.job.json")  # as earlier releases left it
+    assert Fake()(*job) == 0 and Fake()(*job, "--n", 2) == 2
     whole = (output := Path(f"out.{kind}")).read_bytes()
     lines = whole.splitlines(keepends=True)
     for less in b"", whole[:-5], b"".join(lines[:-1]), b"".join(lines[:-2] + lines[-1:]), whole + lines[-1]:
         output.write_bytes(less)
-        if kind != "parquet" or len(less) < len(whole):
+        if kind in ("jsonl", "csv") or len(less) < len(whole):
             assert Fake()(*job) == 2 and output.read_bytes() == less
     output.write_bytes(whole)
     save_lines("a", "B", {"prompt": "c", "n": 3})

@@ -36,7 +36,7 @@ Reader = Callable[[IO[str]], Iterator[Record]]
 @dataclass
 class Source:
     name: str
-    read: Callable[[], Iterator[Record]]  # starts at the top each time
+    read: Callable[[], Iterator[Record]]  # starts at the top each time, so only one pass can run at once
     is_table: bool = False
     parquet: IO[bytes] | None = None  # the file, if that is its format
 

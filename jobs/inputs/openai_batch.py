@@ -13,7 +13,7 @@ from typing import Any
 
 from jobs.inputs.files import Record
 from jobs.results import Json, row_hash
-from request import PROMPT_KEYS, Request, Result, make_request
+from request import PROMPT_KEYS, Request, Result
 from request.openai_bodies import Call, Refusal, read_body
 from request.openai_replies import error_body, reply_body
 from tokenizer import Tokenizer
@@ -98,7 +98,7 @@ def answer_batch(
                 continue
             pending[index] = Pending(index, record, call, [[] for _ in call.prompts])
             for place, prompt in enumerate(call.prompts):  # each needs an index of its own, for its random numbers
-                yield make_request(prompt, index + place * rows, defaults)
+                yield call.request(prompt, index + place * rows, defaults)
 
     with closing(run(requests())) as finished:
         for results in finished:

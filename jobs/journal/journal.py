@@ -3,6 +3,7 @@
     out.jsonl.journal/rank0-5f3a9c01.jsonl    a header, then a line for each prompt, as it finishes
                       rank1-77b2e6d4.jsonl    each rank of each run has a journal of its own
     out.jsonl                                 all journals merged in order, once every prompt is in one
+    out.jsonl.job.json                        their header, which is kept when they go
 
 docs/jobs.md defines the format. Journals of every released version must stay readable.
 """
@@ -20,12 +21,10 @@ from pathlib import Path
 from typing import IO
 
 from jobs.journal.ranks import Rank, leave, lock, meet
+from jobs.journal.record import changes, write_record
 from jobs.results import Json, has_failed, json_line, rows_digest
-from request import OPTIONS
 
 FORMAT, VERSION = "nanobatch journal", 1
-# These and the row options tell one job from another.
-SETTINGS = ("model", "revision", "adapter", "dtype", "quantize", "template")
 
 
 @dataclass
@@ -36,6 +35,7 @@ class Journal:
     header: Json
     files: ExitStack  # closes what the job has opened
     done: bytearray  # 1 for each prompt that an earlier run finished
+    wanted: bytearray  # 1 for each prompt that the job runs: all, except in a retry
     stale: list[Path] = field(default_factory=list)  # journals that --overwrite will remove
     file: IO[bytes] | None = None  # this rank's own journal, once the job has begun
 
@@ -52,7 +52,7 @@ class Journal:
         return sorted(self.folder.glob("rank*.jsonl"))
 
     def is_mine(self, index: int) -> bool:
-        return index % self.rank.of == self.rank.number and not self.done[index]
+        return index % self.rank.of == self.rank.number and bool(self.wanted[index]) and not self.done[index]
 
     def pick_up(self) -> None:
         """Learn from earlier runs' journals what is done already."""
@@ -64,8 +64,11 @@ class Journal:
     def adopt(self, path: Path) -> None:
         """Refuse a journal of another job, and take the seed from one of this job."""
         theirs = read_header(path)
-        if change := first_change(theirs, self.header):
-            raise ValueError(f"{self.folder} is from another job: {change}; undo that, or use --overwrite")
+        if self.header.get("retry") and not theirs.get("retry"):
+            raise ValueError(f"{self.folder} holds an unfinished job; finish it with --resume, and then --retry")
+        if differences := "; ".join(changes(theirs, self.header).values()):
+            cure = "remove that folder to drop the unfinished --retry" if theirs.get("retry") else "use --overwrite"
+            raise ValueError(f"{self.folder} is from another job: {differences}; undo that, or {cure}")
         self.header = theirs
 
     def begin(self, drawn_seed: int | None) -> int:
@@ -97,10 +100,10 @@ class Journal:
                         if line.endswith(b"\n") and int(entry["hash"], 16) == self.hashes[entry["index"]]:
                             yield entry["index"], entry["results"]
 
-    def finish(self, tabulate: Callable[[Path, Path], None] | None = None) -> int | None:
-        """The last rank to finish writes the output, and returns how many results in it failed.
+    def finish(self, convert: Callable[[Path, Path], None] | None = None) -> int | None:
+        """The last rank to finish writes the output, and returns how many of the journals' results failed.
 
-        For an output that is a table, `tabulate` makes its second file from the JSON Lines in its first.
+        For a table or a retry, `convert` makes its second file from the JSON Lines in its first.
         """
         assert self.file is not None
         self.file.close()  # other hosts see all of a file only once it is closed
@@ -109,16 +112,18 @@ class Journal:
         merged, table = self.folder / "merged", self.folder / "table"
         try:
             failures = self.merge_into(merged)
-            if tabulate:
-                tabulate(merged, table)
+            if convert:
+                convert(merged, table)
                 table.replace(merged)
             with merged.open("ab") as file:
                 os.fsync(file.fileno())  # the journals are about to go
             if self.output.exists():
-                if not self.header["overwrite"] and not filecmp.cmp(merged, self.output, shallow=False):
+                may_replace = self.header["overwrite"] or self.header.get("retry")
+                if not may_replace and not filecmp.cmp(merged, self.output, shallow=False):
                     raise FileExistsError(f"{self.output} has appeared since the job began; move it away")
                 shutil.copymode(self.output, merged)
             merged.replace(self.output)
+            write_record(self.output, self.header, scratch=merged)
         finally:
             merged.unlink(missing_ok=True)
             table.unlink(missing_ok=True)
@@ -130,9 +135,11 @@ class Journal:
         """Sort without holding the results: one pass measures each prompt's lines, the next puts them in place."""
         sizes, failures = array("Q", [0]) * len(self.hashes), 0
         for index, results in self.entries():
-            sizes[index] = sizes[index] or len(as_lines(results))
-        if 0 in sizes:
-            raise OSError(f"row {sizes.index(0)} is missing from the journals in {self.folder}")
+            if self.wanted[index] and not sizes[index]:
+                sizes[index] = len(as_lines(results))
+        for index, size in enumerate(sizes):
+            if self.wanted[index] and not size:
+                raise OSError(f"row {index} is missing from the journals in {self.folder}")
         starts = array("Q", accumulate(sizes, initial=0))
         with path.open("wb") as file:
             for index, results in self.entries():
@@ -165,7 +172,8 @@ def open_journal(output: Path, rank: Rank, hashes: "array[int]", job: Json, resu
     """Claim the output and check it against what is there. Nothing is changed or lost before `begin`."""
     header = {"format": FORMAT, "version": VERSION, **job, "rows": len(hashes), "prompts": rows_digest(hashes)}
     with ExitStack() as files:
-        journal = Journal(output, rank, hashes, json.loads(json_line(header)), files, bytearray(len(hashes)))
+        done, wanted = bytearray(len(hashes)), bytearray([1]) * len(hashes)
+        journal = Journal(output, rank, hashes, json.loads(json_line(header)), files, done, wanted)
         if rank.number == 0:
             journal.folder.mkdir(exist_ok=True)
             files.enter_context(lock(journal.folder, first=True))
@@ -190,27 +198,6 @@ def read_header(path: Path) -> Json:
         if (header["format"], header["version"]) == (FORMAT, VERSION):
             return header
     raise ValueError(f"{path} is damaged, or is from a newer nanobatch; upgrade, or remove it to do its rows again")
-
-
-def first_change(old: Json, new: Json) -> str | None:
-    """What makes `new` another job than `old`."""
-    pairs = {name: (old.get(name), new.get(name)) for name in SETTINGS}
-    if old["prompts"] != new["prompts"]:
-        if old.get("limit") == new.get("limit"):
-            return f"the prompts have changed ({old['rows']} rows then, {new['rows']} now)"
-        pairs = {"limit": (old.get("limit"), new.get("limit"))}
-    if new["seed"] is not None:
-        pairs["seed"] = old["seed"], new["seed"]
-    for name, value in new["options"].items():  # an option that is newer than the journal had its default
-        pairs[name] = old["options"].get(name, OPTIONS[name].default), value
-    before, after = (set(header.get("preset", [])) for header in (old, new))
-    for name in sorted(before ^ after):  # in a batch file, even a flag with its default value makes a difference
-        pairs[name] = old["options"][name] if name in before else None, new["options"][name] if name in after else None
-    for name, (then, now) in pairs.items():
-        if json_line(then) != json_line(now):  # as text, because the order of a schema's keys matters
-            then, now = ("not given" if value is None else f"{value!r:.60}" for value in (then, now))
-            return f"--{name.replace('_', '-')} was {then} and is now {now}"
-    return None
 
 
 def as_lines(results: list[Json]) -> bytes:

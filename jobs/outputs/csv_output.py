@@ -3,6 +3,7 @@
 import csv
 import re
 import warnings
+from collections.abc import Generator
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -37,3 +38,14 @@ def write_csv(table: Table, path: Path) -> None:
     if rows > EXCEL_ROWS or longest > EXCEL_CELL:
         limits = f"{EXCEL_ROWS:,} rows, and {EXCEL_CELL:,} characters in a cell"
         warnings.warn(f"the CSV file is whole, but is more than Excel holds: {limits}", stacklevel=1)
+
+
+def read_csv_output(path: Path) -> Generator[list[Any], None, None]:
+    """The header, and then each row, with the cells still escaped. Writing them again gives the same bytes."""
+    with path.open("rb") as end:  # a row that is cut before its last cell would seem to have an empty one
+        end.seek(max(path.stat().st_size - 1, 0))
+        if end.read() != b"\n":
+            raise ValueError("it is cut short")
+    csv.field_size_limit(2**31 - 1)
+    with open_csv(path, "r") as file:
+        yield from csv.reader(file, strict=True)

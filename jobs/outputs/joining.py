@@ -6,7 +6,7 @@ id   text         result_text          finish_reason  mood
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -57,6 +57,8 @@ class Table:
     prompts: Prompts
     inputs: list[str]
     merged: Path  # the results as JSON Lines, in order
+    has_row: Callable[[int], bool] = lambda index: True  # whether they include this index
+    numbers_samples: bool = False  # even if each prompt has only one
 
     def __post_init__(self) -> None:
         """Find out which columns the results fill."""
@@ -72,7 +74,7 @@ class Table:
                         found |= dict.fromkeys((field, key) for key in value)
                         if len(found) > MAX_FIELDS:
                             whole.add(field)
-                    elif value is not None and (field, value) != ("sample", 0):
+                    elif value is not None and ((field, value) != ("sample", 0) or self.numbers_samples):
                         found[field,] = None
         keys = dict.fromkeys(key[:1] if key[0] in whole else key for key in found)
         order = ("json", *EXTRAS, "input")
@@ -82,7 +84,7 @@ class Table:
     def pairs(self) -> Iterator[tuple[Record, list[Json]]]:
         with self.merged.open("rb") as file:
             by_index = groupby(map(json.loads, file), key=lambda result: result["index"])
-            for (_, record), (_, results) in zip(self.prompts.records(), by_index, strict=True):
+            for (_, record), (_, results) in zip(self.prompts.records(self.has_row), by_index, strict=True):
                 yield record, list(results)
 
     def groups(self) -> Iterator[list[list[Any]]]:
@@ -90,8 +92,13 @@ class Table:
         for record, results in self.pairs():
             cells = input_cells(record)
             own = [cells.get(name) for name in self.inputs]
-            results = [result | {"input": None} for result in results] if cells else results
-            yield [own + [value_at(result, key) for key in self.keys] for result in results]
+            yield [own + result_cells(result, record, self.keys) for result in results]
+
+
+def result_cells(result: Json, record: Record, keys: list[Key]) -> list[Any]:
+    if input_cells(record):  # then the row is in its own columns already
+        result = result | {"input": None}
+    return [value_at(result, key) for key in keys]
 
 
 def value_at(result: Json, key: Key) -> Any:

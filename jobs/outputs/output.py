@@ -2,15 +2,19 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from jobs.inputs.files import require
 from jobs.inputs.prompts import Prompts
-from jobs.outputs.csv_output import write_csv
+from jobs.outputs.csv_output import EXCEL_ROWS, write_csv
+from jobs.outputs.finished import Finished
 from jobs.outputs.joining import Table, input_columns
+from jobs.outputs.retried import RetriedTable, write_retried_lines
 
-OUTPUT_FORMATS = ("jsonl", "csv", "parquet")
-MISLEADING = (".csv", ".tsv", ".json", ".xlsx", ".parquet", ".gz")  # as the name of a file of JSON Lines
+OUTPUT_FORMATS = ("jsonl", "csv", "xlsx", "parquet")
+MISLEADING = (".csv", ".tsv", ".json", ".xls", ".xlsx", ".parquet", ".gz")  # as the name of a file of JSON Lines
+Convert = Callable[[Path, Path], None]  # from the journals' results, as JSON Lines in order, to the output
 
 
 def format_of(name: str) -> str:
@@ -24,15 +28,34 @@ def warn_of_name(name: str, kind: str) -> None:
         warnings.warn(f"{name} will hold JSON Lines, whatever its name says{cure}", stacklevel=1)
 
 
-def table_writer(kind: str, prompts: Prompts) -> Callable[[Path, Path], None] | None:
-    """What turns the merged results into the output. Whatever would stop it stops the job now, before the work."""
+def converter(kind: str, prompts: Prompts) -> Convert | None:
+    """None if the merged results are the output. What would stop the conversion stops the job now, before the work."""
     if kind == "jsonl":
         return None
+    write, inputs = table_writer(kind, prompts), input_columns(prompts)
+    return lambda merged, path: write(Table(prompts, inputs, merged), path)
+
+
+def retry_converter(old: Finished, retried: bytearray) -> Convert:
+    if old.kind == "jsonl":
+        return partial(write_retried_lines, old, retried)
+    write = table_writer(old.kind, old.prompts)
+    return lambda merged, path: write(RetriedTable(old, retried, merged), path)
+
+
+def table_writer(kind: str, prompts: Prompts) -> Callable[[Table, Path], None]:
     if prompts.batch:
         raise ValueError("a batch file is answered with OpenAI's JSON Lines, not a table; name the --output .jsonl")
-    write = write_csv
     if kind == "parquet":
         require("pyarrow", "writing Parquet")
-        from jobs.outputs.parquet_output import write_parquet as write
-    inputs = input_columns(prompts)
-    return lambda merged, path: write(Table(prompts, inputs, merged), path)
+        from jobs.outputs.parquet_output import write_parquet
+
+        return write_parquet
+    if kind == "xlsx":
+        if len(prompts.hashes) >= EXCEL_ROWS:
+            raise ValueError(f"a workbook holds {EXCEL_ROWS:,} rows at most; name the --output .csv or .parquet")
+        require("openpyxl", "writing an .xlsx workbook")
+        from jobs.outputs.excel_output import write_excel
+
+        return write_excel
+    return write_csv

@@ -1,6 +1,6 @@
 """Results as a Parquet file. Columns that came from Parquet pass through as they are; the rest get a type to fit."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from datetime import date, datetime
 from itertools import chain, islice
 from pathlib import Path
@@ -113,10 +113,13 @@ def write_parquet(table: Table, path: Path) -> None:
         writer.write_table(pyarrow.Table.from_batches(held))
 
 
-def finish_reasons(path: Path, column: int, digest: str) -> Iterator[str]:
-    """That column of a file which `write_parquet` wrote for these prompts. ValueError if it is another file."""
+def read_parquet_output(path: Path, n_inputs: int, digest: str) -> Generator[list[Any], None, None]:
+    """The header, and then each row with None for its input's cells. ValueError if it answers other prompts."""
     with path.open("rb") as file:
-        for batch in read_batches(file):
+        for number, batch in enumerate(read_batches(file)):
             if (batch.schema.metadata or {}).get(DIGEST) != digest.encode():
                 raise ValueError("these are other prompts")
-            yield from batch.column(column).to_pylist()
+            if number == 0:
+                yield batch.schema.names
+            for values in zip(*(column.to_pylist() for column in batch.columns[n_inputs:]), strict=True):
+                yield [None] * n_inputs + list(values)
