@@ -10,26 +10,33 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
 BEGAN = time.perf_counter()  # start-up includes importing torch
 
-from measuring import peak_memory, timed  # noqa: E402
-from workloads import play  # noqa: E402
+from measuring import ROOT, peak_memory, timed  # noqa: E402
+from workloads import LLAMA_SLOTS, play  # noqa: E402
 
 PADDED_BATCH = 64  # for the two loops that pad
 GGUF_KINDS = {None: "F16", "int8": "Q8_0", "int4": "Q4_0"}
+GGUF_FOLDER = ROOT / "build/gguf"  # converted once, as its users would
+PROMPT_LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
+
+
+def context():
+    """What the peers reserve for a row."""
+    return 8192 if "long" in order["workloads"] else 1024
 
 
 def nanobatch(name, device, dtype, quantize):
     from engine import Engine
     from generate import load
 
-    engine = Engine(*load(name, device, dtype, quantize), quiet=True)
+    engine = Engine(*load(name, device, dtype, quantize, trainable=False), quiet=True)
     return lambda prompts: [first.text for [first] in sorted(engine.run(prompts), key=lambda own: own[0].index)]
 
 
@@ -101,7 +108,7 @@ def vllm(name, device, dtype, quantize):
     from vllm.sampling_params import StructuredOutputsParams
 
     grammar = {"backend": "xgrammar", "disable_any_whitespace": True}
-    engine = LLM(name, dtype=dtype, max_model_len=1024, structured_outputs_config=grammar)
+    engine = LLM(name, dtype=dtype, max_model_len=context(), structured_outputs_config=grammar)
     tokenizer = peer_tokenizer(name)
 
     def run(prompts):
@@ -116,22 +123,32 @@ def vllm(name, device, dtype, quantize):
     return run
 
 
-def llama_cpp(name, device, dtype, quantize):
-    """Its server with one slot, on weights made by its own converter. It is not set up for batches."""
+def gguf_file(name, quantize):
     from huggingface_hub import snapshot_download
 
-    programs, folder = Path(os.environ["LLAMA_BIN"]), tempfile.TemporaryDirectory()
-    weights, halves = Path(folder.name, "weights.gguf"), Path(folder.name, "halves.gguf")
-    checkpoint = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
-    converter = Path(os.environ["LLAMA_SOURCE"], "convert_hf_to_gguf.py")
-    subprocess.run([sys.executable, converter, checkpoint, "--outtype", "f16", "--outfile", halves], check=True)
-    subprocess.run([programs / "llama-quantize", halves, weights, GGUF_KINDS[quantize]], check=True)
+    halves, weights = (GGUF_FOLDER / f"{Path(name).name}.{kind}.gguf" for kind in ("F16", GGUF_KINDS[quantize]))
+    GGUF_FOLDER.mkdir(parents=True, exist_ok=True)
+    if not halves.exists():
+        checkpoint = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+        converter = Path(os.environ["LLAMA_SOURCE"], "convert_hf_to_gguf.py")
+        subprocess.run([sys.executable, converter, checkpoint, "--outtype", "f16", "--outfile", halves], check=True)
+    if not weights.exists():
+        quantizer = Path(os.environ["LLAMA_BIN"], "llama-quantize")
+        subprocess.run([quantizer, halves, weights, GGUF_KINDS[quantize]], check=True)
+    return weights
+
+
+def llama_cpp(name, device, dtype, quantize):
+    """Its server, with a slot for each row. With one slot it speculates, as we do."""
+    weights, tokenizer = gguf_file(name, quantize), peer_tokenizer(name)
+    slots = min(LLAMA_SLOTS[order["workloads"][0]], order["sizes"]["first"] or PADDED_BATCH)
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} --parallel 1 --ctx-size 1024 --threads {os.cpu_count()}"
-    server = subprocess.Popen([programs / "llama-server", "--model", weights, *flags.split()])
-    atexit.register(lambda: (server.kill(), folder.cleanup()))
-    tokenizer = peer_tokenizer(name)
+    flags = f"--host 127.0.0.1 --port {port} --parallel {slots} --ctx-size {context() * slots}"
+    flags += f" --threads {os.cpu_count()} {PROMPT_LOOKUP if slots == 1 else ''}"
+    began = time.perf_counter()
+    server = subprocess.Popen([Path(os.environ["LLAMA_BIN"], "llama-server"), "--model", weights, *flags.split()])
+    atexit.register(server.kill)
 
     def ask(path, body=None):
         connection = HTTPConnection("127.0.0.1", port)
@@ -144,10 +161,15 @@ def llama_cpp(name, device, dtype, quantize):
                 break
         time.sleep(0.1)
 
-    def run(prompts):
-        bodies = ({"prompt": ids_of(prompt, tokenizer), "n_predict": prompt["max_new_tokens"]} for prompt in prompts)
-        return [ask("/completion", body | {"top_k": 1, "samplers": ["top_k"]})["content"] for body in bodies]
+    def complete(prompt):
+        body = {"prompt": ids_of(prompt, tokenizer), "n_predict": prompt["max_new_tokens"]}
+        return ask("/completion", body | {"temperature": 0, "top_k": 1, "samplers": ["top_k"]})["content"]
 
+    def run(prompts):
+        with ThreadPoolExecutor(slots) as pool:
+            return list(pool.map(complete, prompts))
+
+    run.began, run.process = began, server.pid
     return run
 
 
@@ -165,9 +187,10 @@ if __name__ == "__main__":
     order = json.loads(Path(order_path).read_text())
     run = CONTENDERS[contender](order["model"], **order["options"])
     run([{"prompt": f"Count to {i}", "max_new_tokens": 4} for i in range(4)])
-    start_up, reports = time.perf_counter() - BEGAN, []
+    start_up, reports = time.perf_counter() - getattr(run, "began", BEGAN), []
     for workload in order["workloads"]:
-        seconds, texts = timed(functools.partial(play, workload, run))
-        reports.append({"texts": texts, "seconds": seconds, "start_up": start_up, "peak": peak_memory()})
+        seconds, texts = timed(functools.partial(play, workload, run, **order["sizes"]))
+        peak = peak_memory(getattr(run, "process", "self"))
+        reports.append({"texts": texts, "seconds": seconds, "start_up": start_up, "peak": peak})
         getattr(run, "forget", lambda: None)()  # no job gains from the one before it
     Path(reports_path).write_text(json.dumps(reports))

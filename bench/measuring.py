@@ -61,9 +61,9 @@ def bandwidth(device):
     return data.nbytes / min(timed(lambda: data.sum().item())[0] for _ in range(20))
 
 
-def peak_memory():
-    """This process's largest resident size in GiB (Linux). Unlike ru_maxrss, it does not inherit its parent's."""
-    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
+def peak_memory(process="self"):
+    """A process's largest resident size in GiB (Linux). Unlike ru_maxrss, it does not inherit its parent's."""
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process}/status").read_text())[1]) / 2**20
 
 
 def hardware(device="cpu"):

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from measuring import ROOT, common_flags, hardware, table
-from workloads import SMOLLM, WORKLOADS
+from workloads import LLAMA_SLOTS, SMOLLM, WORKLOADS
 
 from checkpoint import find_checkpoint
 from tokenizer import load_tokenizer
@@ -30,16 +30,17 @@ FOR_PEERS = {
 }
 
 
-def measure(contender, model, workloads, device="cpu", dtype="float32", quantize=None):
+def measure(contender, model, workloads, device="cpu", dtype="float32", quantize=None, first=None, tokens=None):
     """For each job a report: texts, seconds, start_up, peak, and `rate`, in tokens of its texts a second."""
     if contender != "vLLM" and len(workloads) > 1:  # a process for each job; but vLLM takes minutes to start
-        return [measure(contender, model, [one], device, dtype, quantize)[0] for one in workloads]
+        return [measure(contender, model, [one], device, dtype, quantize, first, tokens)[0] for one in workloads]
     python = os.environ["VLLM_PYTHON"] if contender == "vLLM" else sys.executable
     environment = os.environ | (FOR_PEERS if contender in ("vLLM", "transformers") else {})
     with tempfile.TemporaryDirectory() as folder:
         order, answer = Path(folder, "order.json"), Path(folder, "reports.json")
         options = {"device": device, "dtype": dtype, "quantize": quantize}
-        order.write_text(json.dumps({"model": model, "workloads": workloads, "options": options}))
+        sizes = {"first": first, "tokens": tokens}
+        order.write_text(json.dumps({"model": model, "workloads": workloads, "options": options, "sizes": sizes}))
         command = [python, ROOT / "bench/contenders.py", contender, order, answer]
         process = subprocess.run(command, env=environment, capture_output=True, text=True)
         if process.returncode:
@@ -52,6 +53,13 @@ def measure(contender, model, workloads, device="cpu", dtype="float32", quantize
     return reports
 
 
+def save(model, quantize, folder):
+    target = Path(folder, Path(model).name)
+    flags = ["--model", model, "--save", target, *(["--quantize", quantize] if quantize else [])]
+    subprocess.run([sys.executable, ROOT / "generate.py", *flags], check=True)
+    return str(target)
+
+
 def medians(reports):
     figures = ("seconds", "start_up", "peak", "rate")
     return reports[0] | {name: statistics.median(report[name] for report in reports) for name in figures}
@@ -62,7 +70,7 @@ def lines(workload, reports):
     for contender, report in reports.items():
         equal = sum(a == b for a, b in zip(report["texts"], ours["texts"], strict=True))
         speed = [f"{report['seconds']:.1f}", f"{report['rate']:.0f}", f"{ours['rate'] / report['rate']:.2f}x"]
-        costs = [f"{report['start_up']:.0f}", f"{report['peak']:.1f}"] if contender != "llama.cpp" else ["", ""]
+        costs = [f"{report['start_up']:.1f}", f"{report['peak']:.1f}"]
         yield [workload, contender, *speed, f"{equal}/{len(ours['texts'])}", *costs]
 
 
@@ -73,15 +81,22 @@ def main():
     parser.add_argument("--against", nargs="*", choices=PEERS, default=[*at_hand, "transformers"])
     parser.add_argument("--model", default=SMOLLM, help="in place of SmolLM2-135M")
     parser.add_argument("--quantize", choices=["int8", "int4"], help="for nanobatch and llama.cpp")
+    parser.add_argument("--saved", action="store_true", help="nanobatch loads what its --save has written")
+    parser.add_argument("--first", type=int, help="only so many of each job's prompts")
+    parser.add_argument("--tokens", type=int, help="another max_new_tokens")
     parser.add_argument("--rounds", type=int, default=1, help="runs of each contender, in turns; the median counts")
     flags = parser.parse_args()
 
     runs = {job: {} for job in flags.jobs}
     models = {job: flags.model if WORKLOADS[job][0] == SMOLLM else WORKLOADS[job][0] for job in flags.jobs}
+    scratch = tempfile.TemporaryDirectory()
+    saved = {model: save(model, flags.quantize, scratch.name) for model in {*models.values()} if flags.saved}
     for model in [*dict.fromkeys(models.values())] * flags.rounds:
         for contender in ["nanobatch", *flags.against]:
-            jobs = [job for job in runs if models[job] == model and (contender != "llama.cpp" or job == "single")]
-            reports = jobs and measure(contender, model, jobs, flags.device, flags.dtype, flags.quantize)
+            jobs = [job for job in runs if models[job] == model and (contender != "llama.cpp" or job in LLAMA_SLOTS)]
+            name, quantize = (saved[model], None) if saved and contender == "nanobatch" else (model, flags.quantize)
+            settings = flags.device, flags.dtype, quantize, flags.first, flags.tokens
+            reports = jobs and measure(contender, name, jobs, *settings)
             for job, report in zip(jobs, reports, strict=True):
                 runs[job].setdefault(contender, []).append(report)
     rows = [line for job in runs for line in lines(job, {name: medians(own) for name, own in runs[job].items()})]

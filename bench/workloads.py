@@ -1,4 +1,4 @@
-"""The six jobs that speed is measured on. The questions are from GSM8K's test split (see gsm8k.json)."""
+"""The seven jobs that speed is measured on. The questions are from GSM8K's test split (see gsm8k.json)."""
 
 import json
 from pathlib import Path
@@ -35,6 +35,8 @@ DUCKS = [
 OPENINGS = [
     "\n\n".join(["Here are four problems. Solve the last one.", *QUESTIONS[i : i + 4]]) for i in range(0, 64, 4)
 ]
+NUMBERED = [f"Problem {number}. {question}" for number, question in enumerate(QUESTIONS[:64], 1)]
+LONG = "\n\n".join([*NUMBERED, "Describe at length what these problems have in common."])
 FOLLOW_UPS = ["Which numbers did you use?", "Say it again in one sentence.", "Is that your final answer?"]
 
 WORKLOADS = {  # name -> model, prompts
@@ -43,13 +45,16 @@ WORKLOADS = {  # name -> model, prompts
     "fewshot": (SMOLLM, [asking(question, 48, GSM8K["shots"]) for question in QUESTIONS[64:112]]),
     "extract": (SMOLLM, [extracting(question) for question in QUESTIONS[112:]]),
     "turns": (SMOLLM, [asking(opening, 32) for opening in OPENINGS]),
+    "long": (SMOLLM, [asking(LONG, 64)]),
     "single": (SMOLLM, [asking(question, 128) for question in QUESTIONS[:6]]),
 }
+# The jobs that llama.cpp runs, and its slots for each. They share no prefix, so fewshot would be unfair to it.
+LLAMA_SLOTS = {"single": 1, "long": 1, "turns": 16, "chat": 64}
 
 
-def play(workload, run):
+def play(workload, run, first=None, tokens=None):
     """All the texts of a job, given `run`: prompts -> texts. Most jobs are one call."""
-    chats = WORKLOADS[workload][1]
+    chats = [chat | {"max_new_tokens": tokens or chat["max_new_tokens"]} for chat in WORKLOADS[workload][1][:first]]
     if workload == "single":
         return [text for chat in chats for text in run([chat])]
     texts = answers = run(chats)
@@ -57,7 +62,7 @@ def play(workload, run):
         so_far = (
             [*chat["messages"], {"role": "assistant", "content": a}] for chat, a in zip(chats, answers, strict=True)
         )
-        chats = [asking(question, 32, history) for history in so_far]
+        chats = [asking(question, tokens or 32, history) for history in so_far]
         answers = run(chats)
         texts = texts + answers
     return texts

@@ -10,18 +10,17 @@ from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from constrain import FSM
 from engine.paged import PAGE
 from engine.scheduler import Scheduler
-from generate import generate_batch, load
+from generate import generate_tokens, load
 from kvcache import visible
 from request import job_defaults
 from task import read_requests, start_task
 
-PROMPTS = [
-    {"prompt": "Thank you", "stop": "."},
-    {"prompt": "One, two,"},
-    {"prompt": "Humans first walked on the Moon in", "regex": r"\d{4} during Apollo \d\d"},
-]
+PROMPTS = ["Thank you", "One, two,", "Humans first walked on the Moon in"]
+REGEX = r" \d{4} during Apollo \d\d"
+FULL_STOP = 13  # gpt2's id for "."
 NEW_TOKENS = 8
 COLOURS = ["#f6c177", "#9ccfd8", "#c4a7e7"]  # one for each prompt, in every picture
 PADDING, SHARED, FAINT = "#ececec", "#b5d99c", "#777777"
@@ -52,22 +51,26 @@ def save(figure, name):
     Image.open(path).convert("RGB").quantize(256).save(path, optimize=True)
 
 
-def plain_steps(batch_size=None):
-    """The ids and positions, each (B, T), that the plain loop gives the model in each step."""
-    steps = []
+def root_steps(batch_size=None):
+    """The ids and positions, each (B, T), that generate.py's loop gives the model in each step."""
+    steps, prompts = [], [tokenizer.encode(prompt) for prompt in PROMPTS]
+    batch_size = batch_size or len(prompts)
 
     def note(module, args, kwargs):
         steps.append((args[0], kwargs["positions"]))
 
     with model.register_forward_pre_hook(note, with_kwargs=True):
-        generate_batch(model, tokenizer, PROMPTS, batch_size=batch_size, max_new_tokens=NEW_TOKENS, quiet=True)
+        for start in range(0, len(prompts), batch_size):
+            generate_tokens(model, prompts[start : start + batch_size], [FULL_STOP], NEW_TOKENS)
     return steps
 
 
-def start_engine(prompts, seats):
-    scheduler = Scheduler(model, seats, None)
-    requests = read_requests(prompts, job_defaults(max_new_tokens=NEW_TOKENS), tokenizer, set())
-    tasks = [start_task(request, tokenizer, model.config) for request in requests]
+def start_engine(prompts, batch_size):
+    scheduler = Scheduler(model, batch_size, None)
+    defaults = job_defaults(max_new_tokens=NEW_TOKENS, stop_token_ids=[FULL_STOP])
+    tasks = [
+        start_task(request, tokenizer, model.config) for request in read_requests(prompts, defaults, tokenizer, set())
+    ]
     for task in tasks:
         scheduler.add(task)
     return scheduler, [task.rows[0] for task in tasks]
@@ -118,14 +121,16 @@ def draw_cache(steps):
     save(figure, "cache")
 
 
+@torch.no_grad()
 def draw_regex():
-    choices = []  # what the model would like and what it may have, wherever it is asked
-
-    def note(row, logits):
-        choices.append((row.text(), logits.softmax(-1), torch.tensor(row.allowed())))
-        return logits
-
-    generate_batch(model, tokenizer, PROMPTS[2], max_new_tokens=NEW_TOKENS, logits_processor=note, quiet=True)
+    fsm, prompt = FSM(REGEX, tokenizer.token_bytes, tokenizer.eos_ids), tokenizer.encode(PROMPTS[2])
+    [output] = generate_tokens(model, [prompt], tokenizer.eos_ids, NEW_TOKENS, fsm=fsm)
+    choices, state = [], fsm.start  # at each step: the text so far, the model's probabilities, and the mask
+    for step, token in enumerate(output[:4]):
+        probs = model(torch.tensor(prompt + output[:step]))[-1].softmax(-1)
+        choices.append((tokenizer.decode(output[:step]), probs, torch.tensor(fsm.mask(state, len(probs)))))
+        state = fsm.advance(state, token)
+    choices = [choices[0], choices[-1]]
     figure, panels = plt.subplots(1, len(choices), figsize=(3.3 * len(choices), 2.9), layout="constrained")
     for axes, (text, probs, allowed) in zip(panels, choices, strict=True):
         shown = {*probs.topk(9).indices.tolist(), *(probs * allowed).topk(min(3, allowed.sum())).indices.tolist()}
@@ -135,39 +140,39 @@ def draw_regex():
         chosen = (probs * allowed).argmax()
         notes = ["chosen" if token == chosen else "" if allowed[token] else "masked" for token in tokens]
         axes.bar_label(bars, notes, padding=3, size=8, color=FAINT)
-        axes.set(title=f"…Moon in {text}\n{allowed.sum():,} of {len(allowed):,} tokens allowed")
+        axes.set(title=f"…Moon in{text}\n{allowed.sum():,} of {len(allowed):,} tokens allowed")
         axes.set(xlabel="probability before the mask", xlim=(0, probs.max() * 1.3))
         axes.spines[["top", "right"]].set_visible(False)
     save(figure, "regex")
 
 
-def draw_refill(seats=2):
-    # A step is a list of seats, each holding (prompt's index, real tokens fed, padding fed) or None.
-    plain, first = [], -seats
-    for _, positions in plain_steps(seats):
-        first += seats * bool((positions == 0).any())  # a new batch begins
+def draw_refill(slots=2):
+    # A step is a list of slots, each holding (prompt's index, real tokens fed, padding fed) or None.
+    plain, first = [], -slots
+    for _, positions in root_steps(slots):
+        first += slots * bool((positions == 0).any())  # a new batch begins
         real = (positions >= 0).sum(1).tolist()
-        plain.append([(first + seat, n, positions.shape[1] - n) for seat, n in enumerate(real)])
+        plain.append([(first + slot, n, positions.shape[1] - n) for slot, n in enumerate(real)])
 
-    engine, seated = [], [None] * seats
-    scheduler, rows = start_engine(PROMPTS, seats)
+    engine, occupants = [], [None] * slots
+    scheduler, rows = start_engine(PROMPTS, slots)
     while scheduler.tasks:
         before = {row: (len(row.tokens), row.n_cached) for row in rows}
         scheduler.step()
         fed = {row.index: length - cached for row, (length, cached) in before.items() if len(row.tokens) > length}
-        seated = [index if index in fed else None for index in seated]
-        for index in sorted(set(fed) - set(seated)):
-            seated[seated.index(None)] = index
-        engine.append([None if index is None else (index, fed[index], 0) for index in seated])
+        occupants = [index if index in fed else None for index in occupants]
+        for index in sorted(set(fed) - set(occupants)):
+            occupants[occupants.index(None)] = index
+        engine.append([None if index is None else (index, fed[index], 0) for index in occupants])
 
     figure, panels = plt.subplots(2, figsize=(9, 3.7), layout="constrained", gridspec_kw={"hspace": 0.12})
-    for axes, name, steps in zip(panels, ["the plain loop", "the engine"], [plain, engine], strict=True):
-        taken = [(x, y, *seat) for x, step in enumerate(steps) for y, seat in enumerate(step) if seat]
+    for axes, name, steps in zip(panels, ["generate.py", "the engine"], [plain, engine], strict=True):
+        taken = [(x, y, *slot) for x, step in enumerate(steps) for y, slot in enumerate(step) if slot]
         for x, y, index, real, padding in taken:
             label = f"row {index}" if real else ""
             counts = " + ".join([str(real)] * bool(real) + [f"{padding} pad"] * bool(padding))
             cell(axes, x, y, COLOURS[index] if real else PADDING, label, counts)
-        frame(axes, max(len(plain), len(engine)), [f"seat {seat}" for seat in range(seats)])
+        frame(axes, max(len(plain), len(engine)), [f"slot {slot}" for slot in range(slots)])
         axes.set_xticks([x + 0.5 for x in range(len(steps))], [f"step {x + 1}" for x in range(len(steps))], size=8)
         axes.set_title(f"{name}: {len(steps)} steps, {sum(real + padding for *_, real, padding in taken)} tokens fed")
     save(figure, "refill")
@@ -175,7 +180,7 @@ def draw_refill(seats=2):
 
 def draw_pages():
     preamble = (tokenizer.encode("Finish each of the sentences below.\n") * PAGE)[: 2 * PAGE + PAGE // 4]
-    prompts = [{"prompt_ids": preamble + tokenizer.encode(prompt["prompt"])} for prompt in PROMPTS]
+    prompts = [{"prompt_ids": preamble + tokenizer.encode(prompt)} for prompt in PROMPTS]
     scheduler, rows = start_engine(prompts, len(prompts))
     while not all(row.n_cached >= row.n_prompt for row in rows):
         scheduler.step()
@@ -202,7 +207,7 @@ def draw_pages():
 
 if __name__ == "__main__":
     model, tokenizer = load("openai-community/gpt2", device="cpu")
-    steps = plain_steps()
+    steps = root_steps()
     draw_padding(*steps[0])
     draw_mask(*steps[0])
     draw_cache(steps)

@@ -128,7 +128,9 @@ def test_beams_rankings_and_scores_are_steered(endless):
     assert outcomes(endless[0], hooks={0: steer}) == pytest.approx(outcomes(oracle), abs=1e-3)
 
 
-@pytest.mark.parametrize("kind", [{}, {"n": 2, "temperature": 1}, {"num_beams": 2}, {"choices": ["yes", "no way"], "rank_choices": True}])
+@pytest.mark.parametrize(
+    "kind", [{}, {"n": 2, "temperature": 1}, {"num_beams": 2}, {"choices": ["yes", "no way"], "rank_choices": True}]
+)
 @pytest.mark.parametrize(
     ("hook", "error"),
     [
