@@ -11,7 +11,7 @@ Which tokens run:
     memory.py     how much memory there is to spend, and large tensors
 How they run:
     runner.py     one forward pass, in C where it can be and in PyTorch elsewhere
-    kernels.c     model.py's block in C; build.py compiles it, and kernels.py calls it
+    kernels.c     model.py's block in C, with its stages in other .c files; build.py compiles them, kernels.py calls
     compiled.py   which blocks the C may stand in for
     changes.py    noticing that a model has been trained, hooked or edited
     attention.py  attention over pages in PyTorch, for GPUs

@@ -180,6 +180,8 @@ def worker_key(prompt: Any, options: Options) -> Hashable | None:
     with suppress(RecursionError, ValueError):  # too deep or too large to print; its start will say what is wrong
         if constraints := [value for key, value in given.items() if RENAMED.get(key, key) in COMPILED]:
             return repr(constraints)
+        if given.get("max_calls"):  # its tools become a grammar
+            return repr(given.get("tools"))
         if len(repr(given)) < SHORT_PROMPT and given.get("n", 1) in range(32):
             return None
     return object()

@@ -36,6 +36,8 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":  # what PyTorch has reserved but not handed out is ours too
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + spare
+    if device.type == "mps":  # it shares the host's memory, of which Metal allows a part
+        return max(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory(), 0)
     return free_host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's ranks share the host
 
 

@@ -7,6 +7,7 @@ some rows are in prefill in the same step in which others decode.
 
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import islice
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -36,6 +37,7 @@ class Scheduler:
         self.model, self.batch_size, self.max_memory = model, batch_size, max_memory
         self.step_tokens = max(2 * batch_size, 512 if model.device.type == "cpu" else 4096)
         self.tasks: OrderedDict[Task, None] = OrderedDict()  # an ordered set, the oldest first
+        self.paused: set[Task] = set()  # these keep their pages, and are skipped until they are added again
         self.arrived: list[Task] = []  # since the latest step
         self.batch: dict[Row, Task] = {}  # the rows of the latest step
         self.begun: WeakSet[Row] = WeakSet()  # have been fed
@@ -48,11 +50,14 @@ class Scheduler:
         self.was_idle = True
 
     def add(self, task: Task) -> None:
-        self.tasks[task] = None
-        self.arrived.append(task)
+        if task not in self.tasks:
+            self.tasks[task] = None
+            self.arrived.append(task)
+        self.paused.discard(task)
 
     def remove(self, task: Task) -> None:
         self.tasks.pop(task, None)
+        self.paused.discard(task)
         for row in task.rows:
             self.batch.pop(row, None)
             self.paged.release(row)
@@ -60,7 +65,7 @@ class Scheduler:
 
     def clear(self) -> None:
         """Drop all tasks, and give back all memory."""
-        self.tasks, self.arrived, self.batch, self.was_idle = OrderedDict(), [], {}, True
+        self.tasks, self.paused, self.arrived, self.batch, self.was_idle = OrderedDict(), set(), [], {}, True
         with exclusive(self.model.device):
             self.paged.clear()
         self.runner = None
@@ -119,19 +124,22 @@ class Scheduler:
         self.was_idle = False
         return self.runner
 
+    def work(self) -> Iterator[tuple[Task, Row, int]]:
+        """The rows that need the model, the oldest first, each with how many of its tokens to feed."""
+        return ((task, row, end) for task in self.tasks if task not in self.paused for row, end in task.work())
+
     def plan(self) -> dict[Row, Chunk]:
         """Choose this step's rows, and give them pages."""
         self.paged.clock += 1
-        for task in filter(self.tasks.__contains__, self.arrived):  # hold its prefix, in case it has to queue
-            for row, _ in islice(task.work(), 1):
-                self.borrow_prefix(row, set())
+        for task in self.arrived:  # hold its prefix, in case it has to queue
+            if task in self.tasks and task not in self.paused and (first := next(task.work(), None)):
+                self.borrow_prefix(first[0], set())
         self.arrived.clear()
 
         slots, tokens = (max(1, limit >> self.halvings) for limit in (self.batch_size, self.step_tokens))
-        work = ((task, row, end) for task in self.tasks for row, end in task.work())
         chunks: dict[Row, Chunk] = {}
         coming: set[object] = set()  # the prefixes that this step computes
-        for task, row, end in islice(work, slots):
+        for task, row, end in islice(self.work(), slots):
             if row.n_cached < row.next_logits_at and not self.borrow_prefix(row, coming):
                 continue
             self.batch[row] = task

@@ -31,6 +31,7 @@ from task import Task
 Promise = Future[list[Result]]
 Watch = Callable[[], None]
 Wakeup = SimpleQueue[None]
+Ending = tuple[Task, BaseException | None]
 
 POLL = 0.01  # seconds to wait while another thread takes a step
 IDLE_TIMEOUT = 0.1  # seconds that the background thread waits for more: a program's next call comes at once
@@ -48,8 +49,8 @@ class Stepper:
         self.scheduler = scheduler
         self.entries: dict[Task, Entry] = {}
         self.arrived: deque[Task] = deque()
-        self.cancelled: deque[Task] = deque()
-        self.ended: deque[tuple[Task, BaseException | None]] = deque()  # whose Futures are yet to be resolved
+        self.leaving: deque[Ending] = deque()  # cancelled, or failed on a worker thread
+        self.ended: deque[Ending] = deque()  # whose Futures are yet to be resolved
         self.must_clear = False  # the scheduler may be in any state
         self.finishing = self.closed = False
         self.totals = Stats()
@@ -87,7 +88,7 @@ class Stepper:
 
     def note_if_cancelled(self, task: Task, promise: Promise) -> None:
         if promise.cancelled():
-            self.cancelled.append(task)
+            self.leaving.append((task, None))
 
     def step_or_wait(self, caller: Wakeup) -> None:
         if not self.step():
@@ -147,7 +148,7 @@ class Stepper:
             self.admit()
             if run:
                 self.prepare_masks()
-            if run := run and bool(self.scheduler.tasks):
+            if run := run and len(self.scheduler.tasks) > len(self.scheduler.paused):
                 self.run_batch()
         except BaseException as error:
             if self.stepping is this_step:
@@ -163,15 +164,15 @@ class Stepper:
         if self.must_clear or self.closed:
             self.must_clear = False
             self.scheduler.clear()
-        while self.cancelled:
-            if (task := self.cancelled.popleft()) in self.scheduler.tasks:
+        while self.leaving:
+            task, error = self.leaving.popleft()
+            if task in self.scheduler.tasks:
                 self.scheduler.remove(task)
-            self.ended.append((task, None))
+            self.ended.append((task, error))
         with self.lock:
             while self.arrived:
-                if (task := self.arrived.popleft()).done:  # its mask has failed on a worker thread
-                    self.ended.append((task, None))
-                elif (entry := self.entries.get(task)) and not entry.promise.cancelled():
+                task = self.arrived.popleft()
+                if (entry := self.entries.get(task)) and not entry.promise.cancelled():
                     self.scheduler.add(task)
 
     def run_batch(self) -> None:
@@ -186,23 +187,22 @@ class Stepper:
             if self.background is None and len({entry.caller for entry in self.entries.values()}) < 2:
                 return
         constrained: dict[Task, list[Row]] = {}
-        next_batch = ((task, row) for task in self.scheduler.tasks for row, _ in task.work())
-        for task, row in islice(next_batch, self.scheduler.batch_size):
+        for task, row, _ in islice(self.scheduler.work(), self.scheduler.batch_size):
             if self.masks.lacks_mask(row):
                 constrained.setdefault(task, []).append(row)
         for task, rows in constrained.items():
             compute = partial(self.masks.compute, rows)
-            if rows[0].guide in self.masks.slow:
-                self.scheduler.remove(task)  # the prefix cache keeps its tokens
+            if self.masks.is_slow(rows[0]):
+                self.scheduler.paused.add(task)
                 self.workers.submit(rows[0].guide, compute).add_done_callback(partial(self.rejoin, task))
             else:
                 self.try_for(task, compute)
 
     def rejoin(self, task: Task, masks: Future[None]) -> None:
-        if (error := masks.exception()) is None:
-            self.arrived.append(task)
+        if (error := masks.exception()) is not None or task.done:
+            self.leaving.append((task, error))
         else:
-            self.ended.append((task, error))
+            self.arrived.append(task)
         wake(self.wakeup)
 
     def try_for(self, task: Task, action: Callable[[], None]) -> None:

@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 SHORT_INTERVAL = 5e-5  # seconds that a thread waits for the GIL before it takes it; Python's default is 5e-3
 MAX_WORKERS = 8  # running at once, since a step waits one switch interval for each
-SLOW_MASK = 0.05  # seconds
-FAST_MASKS = 8  # in a row, after which a guide no longer counts as slow
+SLOW_MASK = 0.005  # seconds, as a moving average; one mask of 40 ms is enough
+LONGEST_COUNTED = 0.2  # seconds, so that one very slow mask is soon forgotten
 
 _inside: set[object] = set()  # one entry for each open short_switch_interval
 _usual: list[float] = []  # the program's own interval, once ours has replaced it
@@ -79,8 +79,11 @@ class MaskTimer:
     """Computes masks ahead of the step, which then finds them cached, and remembers which guides are slow."""
 
     def __init__(self) -> None:
-        self.slow: WeakKeyDictionary[Guide, int] = WeakKeyDictionary()  # each with the fast masks that it still needs
+        self.seconds: WeakKeyDictionary[Guide, float] = WeakKeyDictionary()  # for a mask, as a moving average
         self.ready: WeakKeyDictionary[Row, int] = WeakKeyDictionary()  # each row's length at its latest mask
+
+    def is_slow(self, row: Row) -> bool:
+        return row.guide is not None and self.seconds.get(row.guide, 0) > SLOW_MASK
 
     def lacks_mask(self, row: Row) -> bool:
         return row.guide is not None and row.finish_reason is None and self.ready.get(row) != len(row.tokens)
@@ -92,7 +95,5 @@ class MaskTimer:
             began = time.thread_time()
             with row.failing_alone():
                 row.allowed()
-            if time.thread_time() - began > SLOW_MASK:
-                self.slow[row.guide] = FAST_MASKS
-            elif (left := self.slow.pop(row.guide, 0)) > 1:
-                self.slow[row.guide] = left - 1
+            seconds = min(time.thread_time() - began, LONGEST_COUNTED)
+            self.seconds[row.guide] = 7 / 8 * self.seconds.get(row.guide, 0) + 1 / 8 * seconds

@@ -85,6 +85,15 @@ def test_train_and_sample(monkeypatch):
     assert example["samples"][0] != example["samples"][-1]
 
 
+def test_steering(real):
+    example = run_example("steering")
+    model, tokenizer, prompt = example["model"], example["tokenizer"], example["PROMPT"]
+    rows = [row | {"prompt": prompt} for row in example["rows"]]
+    results = example["generate"](model, tokenizer, rows, choices=["bad", "good"], rank_choices=True)
+    gloomy, plain, joyful = (result.choice_probs["good"] for result in results)
+    assert gloomy < plain < joyful and len({result.text for result in example["results"]}) == 3
+
+
 def test_guide_in_transformers():
     example = run_example("guide_in_transformers")
     assert example["date"] == " July 4, 1776"

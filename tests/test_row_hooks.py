@@ -115,6 +115,14 @@ def test_a_preempted_row_is_shown_its_positions_again_and_writes_the_same(endles
     assert tokens(cramped) == tokens(generate(*endless, prompts, **options))
 
 
+def test_a_row_that_waits_for_a_slow_mask_keeps_its_pages(endless, monkeypatch):
+    monkeypatch.setattr("engine.workers.SLOW_MASK", -1)
+    reader = Reader()
+    with Engine(*endless) as engine:
+        [result] = engine.submit("Hi", regex="[a-z]{20}", hooks={0: reader}).result()
+    assert result.text and reader.positions[0, 0] == list(range(len(reader.positions[0, 0])))
+
+
 def test_beams_rankings_and_scores_are_steered(endless):
     def outcomes(model, **hooks):
         [prompt], pair = random_prompts([40]), (model, endless[1])
