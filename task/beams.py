@@ -19,6 +19,7 @@ from request import Result
 from row import NO_TOKEN, Row
 from sample import COLDEST, adjust, filtered_probs, upload
 from sample.proposals import accept, logprob_table
+from sample.sums import log_softmax
 from task.rows import Cache, Task
 
 WIDER = 4  # under a constraint: times as many candidates; and for each beam, spares and returns to them
@@ -45,10 +46,10 @@ class BeamSearch(Task):
 
     live: list[Beam] = field(default_factory=list)
     finished: list[Beam] = field(default_factory=list)  # different texts, the best first
-    spare: list[Beam] = field(default_factory=list)  # the best that found no place
-    returns: int = 0  # to those
+    spare: list[Beam] = field(default_factory=list)  # the best of those pruned
+    returns: int = 0  # how often the search has backtracked to them
     best_total: dict[tuple[str, bytes], float] = field(default_factory=dict)  # for what beams have written
-    logits: dict[Row, Tensor] = field(default_factory=dict)  # of the beams that have had their turn in this round
+    logits: dict[Row, Tensor] = field(default_factory=dict)  # of the beams that have run in this round
 
     @property
     def done(self) -> bool:
@@ -67,7 +68,7 @@ class BeamSearch(Task):
         return True
 
     def retry(self) -> None:
-        if len(self.logits) == len(self.rows):  # the round was cut short, so all beams take their turn again
+        if len(self.logits) == len(self.rows):  # the round was cut short, so all beams run again
             self.logits.clear()
 
     def propose(self) -> Tensor | None:
@@ -80,7 +81,7 @@ class BeamSearch(Task):
         request, first = self.request, self.rows[0]
         per_beam = max(2, 1 + len(first.tokenizer.eos_ids))
         logits = torch.stack([self.logits[row] for row in self.rows])  # (beams, V)
-        logprobs = logits.float().log_softmax(-1)
+        logprobs = log_softmax(logits)
         scores, V = logprobs.clone(), logits.shape[1]
         for row, row_scores in zip(self.rows, scores, strict=True):
             if row.unscored:  # its next token is forced
@@ -156,7 +157,7 @@ class BeamSearch(Task):
         while not live and self.spare and len(self.finished) < request.n and self.returns < WIDER * width:
             back, self.spare, self.returns = self.spare[:width], self.spare[width:], self.returns + 1
             self.finish([beam for beam in back if beam.row.done])
-            # Their parents' pages are gone, so they start as new rows do.
+            # Their parents' KV pages are freed, so they prefill again.
             live = [replace(b, row=replace(b.row, n_cached=0), parent=None) for b in back if not b.row.done]
         if not live and not self.finished:
             raise ValueError(NO_TOKEN)

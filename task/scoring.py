@@ -1,10 +1,10 @@
 """Text that is given rather than written: the scores of continuations, and ranked choices."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
-
-import torch
 
 from model import Config
 from request import CONSTRAINTS, Request, Result, as_many
@@ -27,7 +27,7 @@ def scoring_row(request: Request, tokenizer: Tokenizer, config: Config, ids: lis
 
 
 def score_tasks(requests: list[Request], continuations: Any, tokenizer: Tokenizer, config: Config) -> list[Task]:
-    """A task for each pair. Pairs that begin alike become neighbours, and so share the work."""
+    """A task for each pair. Pairs that begin alike run together, for the prefix cache."""
     continuations = list(as_many(continuations))
     if len(requests) != len(continuations):
         raise ValueError(f"{len(requests)} prompts and {len(continuations)} continuations do not make pairs")
@@ -67,7 +67,7 @@ def choice_rows(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> list[Ro
     request, ids, boundary = prompt.request, prompt.ids, prompt.boundary
     if not request.choices:
         raise ValueError("rank_choices needs choices")
-    if request.reasoning_end:  # the prompt has opened a <think>, which is no place for an answer
+    if request.reasoning_end:  # the prompt has opened a <think>, so close it before the choices
         ids = ids + marker_ids(tokenizer, request.reasoning_end)
     spaces = [""]
     if boundary == " " or (boundary == MAY_SPACE and not any(choice.startswith(" ") for choice in request.choices)):
@@ -84,16 +84,17 @@ def rank(rows: list[Row]) -> Result:
     """The likeliest choice, with the probabilities of all."""
     if failed := [row for row in rows if row.error is not None]:
         return failed[0].result()
-    logprobs = torch.tensor([sum(row.logprobs or []) for row in rows], dtype=torch.float64)
-    probs = logprobs.softmax(0).tolist()
-    # "not" is always likelier than "not sure", which starts with it. So a choice gives up what longer ones claim.
+    totals = [math.fsum(row.logprobs or []) for row in rows]
+    highest = max(totals)
+    probs = [float(Decimal(total - highest).exp()) for total in totals]  # unlike math.exp, the same bits on every CPU
+    # "not" is always likelier than "not sure", which starts with it. So subtract the longer choice's probability.
     own = {tuple(row.tokens[row.n_prompt :]): prob for row, prob in zip(rows, probs, strict=True)}
     for spelling in sorted(own, key=len, reverse=True):
         for size in range(len(spelling)):
             if spelling[:size] in own:
                 own[spelling[:size]] -= own[spelling]
     probs = [max(own[tuple(row.tokens[row.n_prompt :])], 0.0) for row in rows]
-    by_choice, total = dict.fromkeys((row.text() for row in rows), 0.0), sum(probs)
+    by_choice, total = dict.fromkeys((row.text() for row in rows), 0.0), math.fsum(probs)
     for row, prob in zip(rows, probs, strict=True):
         by_choice[row.text()] += prob / total
     best, _ = max(zip(rows, probs, strict=True), key=lambda pair: (by_choice[pair[0].text()], pair[1]))
