@@ -53,6 +53,8 @@ class CallingRow(Row):
             self.open_call(at)
 
     def open_call(self, at: int) -> None:
+        if self.written.rfind(b"<think>") > self.written.rfind(b"</think>"):  # the model is only planning one
+            return
         guide = self.toolbox.guide
         state = guide.automaton.read(guide.start, self.written[at:])
         if not state:  # the token went on as no call does, as in "<call>."

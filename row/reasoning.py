@@ -19,16 +19,16 @@ from schema import Guide
 from tokenizer import Tokenizer
 
 SHARE = 0.75  # of a row's tokens, for its reasoning, unless max_reasoning_tokens says otherwise
-NEWLINES = 4  # so many after a tag such as </think> are no part of the answer
+NEWLINES = 4  # up to this many after a tag such as </think> are left out of the answer
 
 
 @dataclass(eq=False)
 class ReasoningRow(Row):
     thinking: bool = True
     thought: bytes = b""  # with control tokens spelled out, as the marker may hold some
-    budget: float = math.inf  # tokens of reasoning; no end to it where not even the marker would fit
+    budget: float = math.inf  # tokens of reasoning; unlimited if not even the marker would fit
     answer_guide: Guide | None = None
-    answer_space: bool = False  # that guide lets a space come first
+    answer_space: bool = False  # that guide allows a leading space
     newlines_left: int = 0  # before the answer
 
     @property
@@ -124,7 +124,8 @@ class ReasoningRow(Row):
 
     def begin_answer(self) -> None:
         """Write what the constraint forces, but first let the model write its blank line if there is room for one."""
-        if self.room <= len(super().stand_in()):
+        needed = len(self.guide.closing(self.state)) if self.guide else 0
+        if self.room <= needed:
             self.newlines_left = 0
         if not self.guide:
             self.check_stops(len(self.written))

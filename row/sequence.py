@@ -110,7 +110,7 @@ class Row:
     def banned(self) -> list[int]:
         """The tokens that would end the row sooner than was asked."""
         early = self.n_new < self.request.min_new_tokens
-        if self.guide:  # it has the last word: where its text cannot go on, the row ends
+        if self.guide:  # the constraint comes first: where its text cannot go on, the row ends
             goes_on = (early or self.request.ignore_eos) and not self.guide.is_final(self.state)
             return [*self.tokenizer.eos_ids] if goes_on else []
         return [*self.tokenizer.eos_ids, *(self.request.stop_token_ids or [])] if early and not self.unhealed else []

@@ -108,7 +108,7 @@ class Service:
             for prompt in call.prompts:  # all are checked before any runs, and before a stream says 200
                 tasks.append(task := await self.engine.astart(call.request(prompt, 0, job_defaults())))
                 refuse_failed(call, task.results() if task.done else [])
-                await asyncio.sleep(0)  # a long list holds up nobody
+                await asyncio.sleep(0)  # let other requests run during a long list
             call.warnings = list(dict.fromkeys(note for task in tasks for note in task.request.notes))
             scoring = [self.prompt_scorer(call, task) for task in tasks] if call.scores_prompt else []
             scored = [result for [result] in await self.run(scoring)]
@@ -121,7 +121,7 @@ class Service:
         return json_response(reply() if call.logprobs is None else await asyncio.to_thread(reply))
 
     async def answer_row(self, prompt: Any) -> Response:
-        """POST /: a row in, and its results out, in nanobatch's own words."""
+        """POST /: a row in, and its results out, in nanobatch's own format."""
         chat = self.engine.tokenizer.has_chat_template
         request = make_request(prompt, 0, job_defaults(chat=chat))
         check_limits(request)

@@ -73,6 +73,7 @@ def serve(flags: argparse.Namespace, load: Load) -> int:
             listener.listen(server.config.backlog)
             say(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
             server.run([listener])
+            gc.unfreeze()  # or libraries report what is frozen as leaked
     return 0
 
 

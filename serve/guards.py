@@ -1,4 +1,4 @@
-"""The server's dealings with HTTP itself: the key, the size of a body, and clients that leave or stall."""
+"""HTTP checks: the API key, the size of a body, and clients that disconnect or stop reading."""
 
 import asyncio
 import json
@@ -56,7 +56,7 @@ async def read_json(request: Request, max_bytes: int) -> Any:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 data += chunk
-                if len(data) > max_bytes:  # a chunked body has not said its length
+                if len(data) > max_bytes:  # a chunked body has no Content-Length
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise Refusal(f"the body did not arrive within {BODY_SECONDS} seconds", status=408) from None
@@ -71,7 +71,7 @@ class StalledClient(Exception):
 
 
 async def send_with_timeout(send: Send, message: Message) -> None:
-    """`send` waits while the connection's buffer is full. A body goes in pieces, so a slow reader is no stalled one."""
+    """`send` waits while the connection's buffer is full. The timeout is for each piece, as a reader may be slow."""
     body, pieces = message.get("body", b""), [message]
     if len(body) > PIECE:
         pieces = [{**message, "body": body[at : at + PIECE], "more_body": True} for at in range(0, len(body), PIECE)]
@@ -85,7 +85,7 @@ async def send_with_timeout(send: Send, message: Message) -> None:
 
 
 async def unless_client_leaves(answer: Coroutine[Any, Any, T], receive: Receive) -> T | None:
-    """Once the body has been read, all that is left to receive is the news that the client has gone."""
+    """Cancel the answer if the client disconnects. After the body, that is the only message left to receive."""
     work, leaving = asyncio.ensure_future(answer), asyncio.ensure_future(receive())
     try:
         await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)

@@ -210,7 +210,7 @@ class NanobatchLM(TemplateLM):  # type: ignore[misc]
     def read_gen_kwargs(self, gen_kwargs: dict[str, Any], seed: int) -> Request:
         """A task's `until`, `max_gen_toks` and `do_sample` become our options. Any other key has to be one already."""
         options = normalize_gen_kwargs(gen_kwargs)
-        del options["do_sample"]  # the temperature says as much by now
+        del options["do_sample"]  # normalize_gen_kwargs has set the temperature to match
         if not options.get("temperature"):  # a greedy task may carry any value for these, as transformers skips them
             options = {name: value for name, value in options.items() if name not in ("top_k", "top_p", "min_p")}
         stops = [stop for stop in options.pop("until") if stop]
@@ -269,7 +269,7 @@ class NanobatchLM(TemplateLM):  # type: ignore[misc]
         return self.run(start, contexts, "Running loglikelihood requests", quiet)
 
     def run(self, start: Callable[[int], Task], contexts: list[list[int]], title: str, quiet: bool) -> Iterator[Result]:
-        """Each request's result, as it ends. Contexts that begin alike run as neighbours, and so share their prefix."""
+        """Each request's result, as it ends. Contexts that begin alike run together, for the prefix cache."""
         order = sorted(range(len(contexts)), key=contexts.__getitem__)
         with Engine(self.model, self.tokenizer, self.batch_size, self.max_memory) as engine:
             for _, [result] in tqdm(engine.run_tasks(map(start, order)), title, len(order), disable=quiet):

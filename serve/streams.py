@@ -53,7 +53,7 @@ class Stream:
         """Run the tasks, and give the chunks that are ready together. `load` counts the server's rows."""
         loop = asyncio.get_running_loop()
         news: asyncio.Queue[tuple[int, list[Result] | None]] = asyncio.Queue()  # a task's rows so far; None at its end
-        unread: set[int] = set()  # tasks with news in the queue. They add no more, so a slow client costs no memory
+        unread: set[int] = set()  # tasks with an update queued. One each at most, so a slow client costs no memory
 
         def start(place: int, task: Task) -> asyncio.Future[list[Result]]:
             due = 0.0
@@ -96,7 +96,7 @@ class Stream:
         return self.heading | {"choices": [{"index": index, "logprobs": None, "finish_reason": None} | fields]}
 
     def unsent(self, place: int, index: int, result: Result) -> Iterator[Json]:
-        """Chunks of what the result holds beyond that which has been sent."""
+        """Chunks for the part of the result that has not been sent yet."""
         call, sent = self.call, self.sent[index]
         text, thought = (result.text or "")[sent.text :], (result.reasoning or "")[sent.reasoning :]
         if not (text or thought or result.finish_reason):
@@ -124,7 +124,7 @@ class Stream:
 
 
 def so_far(row: FullRow) -> Result:
-    """A result without a finish reason, of all that no later token can change."""
+    """A partial result: the text that no later token can change, and no finish reason."""
     result = Result(row.index, row.sample, row.settled_text(), "", reasoning=row.settled_reasoning())
     if row.request.logprobs is not None:
         result.prompt_ids, result.token_ids = row.tokens[: row.n_prompt], row.tokens[row.n_prompt :]

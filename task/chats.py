@@ -75,7 +75,7 @@ def encode_within(chat: list[Json], request: Request, tokenizer: Tokenizer) -> t
 
 
 def passed_over(chat: list[Json], request: Request, tokenizer: Tokenizer) -> list[str]:
-    """What the model will not see. Templates skip unknown roles and variables without a word, so try ours on tags."""
+    """What the model will not see. Templates skip unknown roles silently, so tag each message and look for the tags."""
     inputs, source = template_inputs(request), source_of(tokenizer)
     unused = [
         name for name in inputs if name not in ("tools", *OUR_VARIABLES) and name not in re.findall(r"\w+", source)

@@ -77,7 +77,7 @@ class Task:
         return None
 
     def advance(self, table: list[list[float]], cache: Cache) -> None:
-        """That table has arrived."""
+        """Take that table, once it has been copied to the CPU."""
 
     def retry(self) -> None:
         """A step was given up halfway, for lack of memory, and will be taken again."""

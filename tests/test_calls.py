@@ -152,6 +152,8 @@ def test_text_around_calls_stops_and_reasoning(tmp_path):
     assert (choice.message.content, calls_of(choice)) == ("A b", CALLS[:1])
     choice = ask(pair, f"A <call>?</think>\n\n{text}", extra_body={"reasoning_end": "</think>"})
     assert (choice.message.reasoning, choice.message.content, calls_of(choice)) == ("A <call>?", None, CALLS[:1])
+    choice = ask(pair, f"<think>A <call> </think>{text}")
+    assert (choice.message.content, calls_of(choice)) == ("<think>A <call> </think>", CALLS[:1])
     assert calls_of(ask(pair, '<call>{"name":"get_all","arguments":{}}</call>')) == [CALLS[1] | {"arguments": "{}"}]
 
 
