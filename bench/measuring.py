@@ -43,12 +43,13 @@ def matmul_rate(device, dtype):
     ways = [lambda: (a @ a)[0, 0].item()]
     if device == "cpu" and dtype == torch.float32:
         from engine import build, kernels
+        from engine.packed import packed_linear
 
         if torch.backends.mkldnn.is_available():
             b = a.to_mkldnn()
             ways.append(lambda: torch.nn.functional.linear(b, b))
         if build.library():
-            packed, out = kernels.packed_linear(torch.nn.Linear(size, size)), torch.empty_like(a)
+            packed, out = packed_linear(torch.nn.Linear(size, size)), torch.empty_like(a)
             ways.append(lambda: kernels.run_linear(packed, a, out=out))
     return 2 * size**3 / min(timed(way)[0] for _ in range(40) for way in ways)
 

@@ -6,7 +6,7 @@ import signal
 import textwrap
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,12 +17,15 @@ from model import Json
 from model import read_config as read_config
 from model import standard_name as standard_name
 
+PACKED_FILE, PACKED_KEY = "packed.safetensors", "nanobatch"  # a packed model's weights, and its part of config.json
 WEIGHT_FILES = (  # in order of preference
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    PACKED_FILE,
 )
+TEMPLATES = "additional_chat_templates"  # a folder
 ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -36,6 +39,19 @@ def weight_files(folder: Path) -> dict[Path, list[str]]:
         if not file.is_file():
             raise FileNotFoundError(f"{file} is missing, though {path.name} lists it; download the model again")
     return files
+
+
+def check_not_gguf(name: object, files: Iterable[str]) -> None:
+    if any(file.lower().endswith(".gguf") for file in files):
+        raise ValueError(f"{name} is in GGUF, which nanobatch does not read; {quantised_ways('gguf_file=...')}")
+
+
+def quantised_ways(arguments: str = "") -> str:
+    reading = f"AutoModelForCausalLM.from_pretrained({', '.join(filter(None, ['name', arguments]))})"
+    return (
+        "use the original weights, with quantize='int8' or 'int4' to make them small; "
+        f"or read it with transformers' {reading}, and pass that model to load"
+    )
 
 
 def read_index(path: Path) -> dict[Path, list[str]]:

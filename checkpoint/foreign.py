@@ -11,8 +11,8 @@ from torch import nn
 
 from checkpoint.adapter import Adapter
 from checkpoint.bridge import Bridged, Refusal
-from checkpoint.devices import DTYPES
-from checkpoint.files import gist, read_json, standard_name, weight_files
+from checkpoint.devices import DTYPES, native_dtype
+from checkpoint.files import gist, quantised_ways, read_json, standard_name, weight_files
 from checkpoint.probe import bridge, check_kind, refused
 from checkpoint.weights import MISMATCH
 from model import Unsupported
@@ -22,8 +22,7 @@ def foreign_config(folder: Path, reason: Unsupported) -> Any:
     """transformers' config for the checkpoint, unless that alone shows that the model cannot run here."""
     raw, lacking = read_json(folder / "config.json"), str(reason).partition("; ")[0]
     if raw.get("quantization_config"):
-        cure = "use the original checkpoint, with quantize='int8' or 'int4' to make it small"
-        raise ValueError(f"{folder} is quantised (it has a quantization_config); {cure}")
+        raise ValueError(f"{folder} is quantised (it has a quantization_config); {quantised_ways()}")
     try:
         import transformers
     except ImportError:
@@ -42,7 +41,6 @@ def foreign_config(folder: Path, reason: Unsupported) -> Any:
     return config
 
 
-@torch.inference_mode(False)  # parameters made in a caller's inference mode could never be trained
 def read_foreign(
     folder: Path, config: Any, adapter: Adapter | None, device: torch.device, dtype: torch.dtype | None
 ) -> Bridged:
@@ -51,6 +49,7 @@ def read_foreign(
     weight_files(folder)  # says so if they are missing
     if dtype is None:
         dtype = config.dtype if device.type != "cpu" and config.dtype in DTYPES.values() else torch.float32
+        dtype = native_dtype(dtype, device, config.model_type)
     with speaking_for_transformers(f"cannot read {folder}"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True

@@ -10,18 +10,20 @@ from pathlib import Path
 from checkpoint.files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
+    TEMPLATES,
     WEIGHT_FILES,
+    check_not_gguf,
     gist,
     read_config,
     read_index,
     read_json,
     weight_files,
 )
+from checkpoint.replacing import finish_saving
 from model import Unsupported
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 SMALL_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG, *TOKENIZER_FILES)  # any may be absent
-TEMPLATES = "additional_chat_templates"  # a folder
 
 
 def find_checkpoint(name: str | Path, revision: str | None = None, weights: bool = True) -> Path:
@@ -40,7 +42,11 @@ def find_checkpoint(name: str | Path, revision: str | None = None, weights: bool
             raise ValueError(
                 f"{name} is a folder, which has no revision {revision!r}; leave it out, or give a Hub name"
             )
+        finish_saving(folder)
+        if weights and not holds(folder, WEIGHT_FILES + ADAPTER_FILES):
+            check_not_gguf(name, (path.name for path in folder.iterdir()))
         return folder
+    check_not_gguf(name, [folder.name])
     if folder.is_file():
         raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json and the weights")
     if isinstance(name, Path) or not is_hub_name(name):
@@ -120,6 +126,7 @@ def download(name: str, revision: str | None = None, weights: bool = True) -> Pa
     ]
     first = next((file for file in SMALL_FILES if file in offered), None)
     if first is None or (weights and not large):
+        check_not_gguf(name, offered)
         raise ValueError(f"{name} lacks config.json or PyTorch weights; choose a model in the transformers format")
     folder = Path(hf_hub_download(name, first, revision=revision)).parent
     if large and large[0] in WEIGHT_FILES:

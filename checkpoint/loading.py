@@ -1,6 +1,7 @@
 """From a checkpoint, in a folder or on the Hub, to a Transformer with its weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from checkpoint.adapter import Adapter
-from checkpoint.devices import default_dtype, parse_devices, parse_dtype
+from checkpoint.devices import default_dtype, exclusive, parse_devices, parse_dtype
 from checkpoint.files import ADAPTER_CONFIG, WEIGHT_FILES, read_config
 from checkpoint.hub import find_checkpoint, holds
 from checkpoint.weights import Weights, check_names, read_parameter, settle_ends
@@ -35,7 +36,16 @@ def load_model(
     adapter: a PEFT LoRA to merge into the weights. `name` may be one too, and then its base model is looked up.
     """
     devices, dtype = parse_devices(device), None if dtype is None else parse_dtype(dtype)
-    return read_model(Reader(*locate(name, revision, adapter), devices, dtype), convert)
+    folder, lora = locate(name, revision, adapter)
+    with reading(devices):
+        return read_model(Reader(folder, lora, devices, dtype), convert)
+
+
+@contextmanager
+def reading(devices: list[torch.device]) -> Iterator[None]:
+    """Parameters made in a caller's inference mode could never be trained."""
+    with exclusive(devices[0]), torch.inference_mode(False):
+        yield
 
 
 def locate(name: str | Path, revision: str | None, adapter: str | Path | None) -> tuple[Path, Adapter | None]:
@@ -91,12 +101,12 @@ class Reader:
         shape = self.model.get_parameter(parameter).shape
         return read_parameter(self.weights, self.adapter, parameter, shape, self.family, self.model.config)
 
-    def fill(self, prefix: str, device: torch.device) -> None:
-        """Read those parameters of a module that are still empty."""
+    def fill(self, prefix: str, device: torch.device, but: Container[str] = ()) -> None:
+        """Read those parameters of a module that are still empty, but for some."""
         for path, module in self.model.get_submodule(prefix).named_modules(prefix=prefix):
             dtype = torch.promote_types(self.dtype, torch.float32) if isinstance(module, WideRMSNorm) else self.dtype
             for name, empty in list(module.named_parameters(recurse=False)):
-                if empty.is_meta:
+                if empty.is_meta and f"{path}.{name}" not in but:
                     parts = self.take(f"{path}.{name}")
                     # A copy, or the model would change if the file did.
                     tensor = torch.empty(empty.shape, dtype=dtype, device=device)
@@ -125,7 +135,6 @@ def empty_model(config: Config) -> Transformer:
         return Transformer(config)
 
 
-@torch.inference_mode(False)  # parameters made in a caller's inference mode could never be trained
 def read_model(reader: Reader, convert: Convert | None = None) -> Transformer:
     model = reader.model
     # The largest tensors go first, while there is most room for the copy that each needs in passing.

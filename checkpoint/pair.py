@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
@@ -11,30 +12,32 @@ from torch import nn
 
 from checkpoint.adapter import Adapter
 from checkpoint.devices import parse_devices, parse_dtype
-from checkpoint.files import read_json
+from checkpoint.files import TEMPLATES, read_json
 from checkpoint.foreign import foreign_config, foreign_tokenizer, read_foreign
-from checkpoint.hub import TEMPLATES, TOKENIZER_FILES, find_checkpoint, holds
-from checkpoint.loading import Convert, Reader, locate, read_model
+from checkpoint.hub import TOKENIZER_FILES, find_checkpoint, holds
+from checkpoint.loading import locate, reading
 from checkpoint.probe import bridge
 from model import Json, Transformer, Unsupported
 from report import warn
 from tokenizer import Tokenizer, load_tokenizer
+
+Read = Callable[[Path, Adapter | None, list[torch.device], torch.dtype | None], Transformer]
 
 
 def load_pair(
     name: str | Path | nn.Module,
     device: str | torch.device | None,
     dtype: str | torch.dtype | None,
+    quantize: str | None,
     revision: str | None,
     adapter: str | Path | None,
     tokenizer: Any,
-    convert: Convert | None = None,
-    quiet: bool = False,
+    read: Read,
 ) -> tuple[Transformer, Tokenizer]:
-    """A model that runs on transformers' modules is no Transformer, but stands in for one wherever we take one."""
+    """`read` is for model.py's families. Any other model is no Transformer, but stands in wherever we take one."""
     dtype = None if dtype is None else parse_dtype(dtype)
     if isinstance(name, nn.Module):
-        for option, value in {"quantize": convert, "revision": revision, "adapter": adapter}.items():
+        for option, value in {"quantize": quantize, "revision": revision, "adapter": adapter}.items():
             if value is not None:
                 raise ValueError(f"a model in memory is used as it is, so it cannot take {option}; load it by name")
         return live_pair(name, device, dtype, tokenizer)
@@ -45,13 +48,15 @@ def load_pair(
     folder, lora = locate(name, revision, adapter)
     model: nn.Module
     try:
-        model = read_model(Reader(folder, lora, devices, dtype, quiet), convert)
+        with reading(devices):
+            model = read(folder, lora, devices, dtype)
     except Unsupported as reason:
         config = foreign_config(folder, reason)
-        if convert is not None or len(devices) > 1:
-            asked = "several devices" if convert is None else "quantize"
+        if quantize is not None or len(devices) > 1:
+            asked = "several devices" if quantize is None else "quantize"
             raise ValueError(f"{name} runs on transformers' modules, which cannot take {asked}; leave it out") from None
-        model = read_foreign(folder, config, lora, devices[0], dtype)
+        with reading(devices):
+            model = read_foreign(folder, config, lora, devices[0], dtype)
         warn(f"model.py lacks this {config.model_type} model, so it runs on transformers' own modules")
         if tokenizer is None and not (folder / "tokenizer.json").is_file():
             tokenizer = foreign_tokenizer(name, revision)

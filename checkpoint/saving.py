@@ -1,11 +1,9 @@
-"""Weights out: a folder that `load` and transformers both read. weights.py's steps, backwards."""
+"""Weights out: a model and its tokenizer into a folder. For transformers' format, weights.py's steps backwards."""
 
 import json
-import os
 import shutil
 from dataclasses import fields, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from safetensors import SafetensorError
@@ -13,9 +11,12 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from checkpoint.bridge import Bridged
-from checkpoint.files import ADAPTER_CONFIG, gist
-from checkpoint.hub import TEMPLATES
+from checkpoint.files import ADAPTER_CONFIG, PACKED_KEY, gist
+from checkpoint.loading import empty_model
+from checkpoint.packed_format import write_packed
+from checkpoint.replacing import replacing
 from checkpoint.weights import stacked_rows, stored_names
+from engine.packed import Packed
 from model import OLD_MODEL_TYPES, Config, Family, Json, Key, Transformer, WideRMSNorm, find_family, make_config
 from tokenizer import Tokenizer
 
@@ -24,35 +25,29 @@ PREFIXES = {
     "word_embeddings": "transformer.",
     "embed_in": "gpt_neox.",
 }  # by the embedding's name
-# What an earlier checkpoint in the folder may have left, and which would be read along with the new one.
-STALE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
-STALE_TOKENIZER = ("special_tokens_map.json", "chat_template.jinja", f"{TEMPLATES}/*.jinja")
 
 
 def save(model: nn.Module, tokenizer: Tokenizer, folder: str | Path) -> None:
-    """Write a model and its tokenizer into a folder. A checkpoint that is there stays whole until the new one is."""
+    """Write a model and its tokenizer into a folder. A checkpoint that is there stays whole until the new one is.
+
+    A packed or quantised model is written as it is held, which only `load` reads. Any other, transformers reads too.
+    """
     if not isinstance(tokenizer, Tokenizer) or not isinstance(model, Transformer | Bridged):
         raise ValueError("save takes the model and the tokenizer that load gave, and then a folder")
     folder = Path(folder).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
+    if getattr(model, "quantised_from", None) == str(folder.resolve()):
+        raise FileExistsError(f"{folder} has the weights that this model was quantised from; choose another folder")
+    with replacing(folder) as scratch:
         try:
             if isinstance(model, Transformer):
-                write_model(model, Path(scratch))
+                write_model(model, scratch)
             else:  # of a PEFT model, this writes the adapter
-                getattr(model.live, "save_pretrained", model.hf.save_pretrained)(scratch)
-        except SafetensorError as error:
+                getattr(model.live, "save_pretrained", model.hf.save_pretrained)(str(scratch))
+            write_tokenizer(tokenizer, scratch)
+        except (SafetensorError, OSError) as error:
             raise OSError(f"cannot write to {folder} ({gist(error)}); make room, or choose another folder") from error
-        write_tokenizer(tokenizer, Path(scratch))
-        written = {path.name for path in Path(scratch).iterdir()}
-        if (folder / ADAPTER_CONFIG).exists() and ADAPTER_CONFIG not in written:
+        if (folder / ADAPTER_CONFIG).exists() and not (scratch / ADAPTER_CONFIG).exists():
             raise FileExistsError(f"{folder} has an adapter, which would be applied on loading; choose another folder")
-        for name in written:
-            os.replace(Path(scratch, name), folder / name)
-    for pattern in STALE_TOKENIZER + (() if ADAPTER_CONFIG in written else STALE_WEIGHTS):
-        for path in folder.glob(pattern):
-            if path.name not in written:
-                path.unlink()
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
@@ -68,18 +63,19 @@ def write_json(path: Path, value: Json) -> None:
 
 
 def write_model(model: Transformer, folder: Path) -> None:
-    state = model.state_dict()
-    with torch.device("meta"):
-        expected = Transformer(model.config).state_dict()
-    if odd := [name for name in expected | state if shape_of(state, name) != shape_of(expected, name)]:
-        cure = "a quantised or rebuilt model has no form that transformers reads, so save it before it is changed"
+    shapes, expected = shapes_of(model), shapes_of(empty_model(model.config))
+    if odd := [name for name in expected | shapes if shapes.get(name) != expected.get(name)]:
+        cure = "a rebuilt model has no form that can be read back, so save it before it is changed"
         raise ValueError(f"cannot save this model, as its {odd[0]} is not what its config describes; {cure}")
-    config = replace(model.config, tied=model.head.weight is model.embed.weight)
-    dtype = model.embed.weight.dtype
+    config = replace(model.config, tied=matrix_of(model.head) is matrix_of(model.embed))
     raw, family = as_json(config)
+    if any(isinstance(module, Packed) for module in model.modules()):
+        write_json(folder / "config.json", raw | write_packed(model, config.tied, folder))
+        return
 
+    dtype = model.embed.weight.dtype
     tensors: dict[str, Tensor] = {}
-    for name, tensor in state.items():
+    for name, tensor in model.state_dict().items():
         if isinstance(model.get_submodule(name.rpartition(".")[0]), WideRMSNorm):
             tensor = (tensor - 1).to(dtype)
         if name != "head.weight" or not config.tied:
@@ -89,8 +85,19 @@ def write_model(model: Transformer, folder: Path) -> None:
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # which is written for its owner alone
 
 
-def shape_of(state: dict[str, Tensor], name: str) -> tuple[int, ...] | None:
-    return tuple(state[name].shape) if name in state and state[name].is_floating_point() else None
+def matrix_of(module: nn.Module) -> object:
+    return module.panels if isinstance(module, Packed) else module.weight
+
+
+def shapes_of(model: Transformer) -> dict[str, tuple[int, ...] | None]:
+    """The shape of each weight. A packed layer counts as the matrix that it stands for."""
+    shapes = {name: tuple(x.shape) if x.is_floating_point() else None for name, x in model.state_dict().items()}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Packed):
+            for name in module.state_dict().keys() - {"bias"}:
+                del shapes[f"{path}.{name}"]
+            shapes[f"{path}.weight"] = module.out_features, module.in_features
+    return shapes
 
 
 def as_json(config: Config) -> tuple[Json, Family]:
@@ -98,7 +105,9 @@ def as_json(config: Config) -> tuple[Json, Family]:
     if not config.source:
         raise ValueError("cannot save a model whose Config belongs to no family; start from a loaded model's config")
     family = find_family(config.source)
-    raw = {key: value for key, value in config.source.items() if key not in ("auto_map", "torch_dtype")}
+    raw = {key: value for key, value in config.source.items() if key not in ("auto_map", PACKED_KEY)}
+    if "torch_dtype" in raw:
+        raw.setdefault("dtype", raw.pop("torch_dtype"))
     loaded, is_old = make_config(raw, family), raw["model_type"] in OLD_MODEL_TYPES
     changed = {f.name for f in fields(config) if getattr(config, f.name) != getattr(loaded, f.name)}
     for setting, key in family.settings.items():

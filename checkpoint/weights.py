@@ -10,11 +10,12 @@ from torch import Tensor
 
 from checkpoint.adapter import Adapter
 from checkpoint.devices import DTYPES
-from checkpoint.files import damaged, uninterrupted, unpickle, weight_files
+from checkpoint.files import PACKED_FILE, damaged, quantised_ways, uninterrupted, unpickle, weight_files
 from model import Config, Family, Transformer, Unsupported, arrange, standard_name
 from model import stored_names as stored_names
 
 JUNK = re.compile(r"(^|\.)((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")  # saved masks and RoPE tables
+QUANTISED = re.compile(r"\.(qweight|scales|absmax|SCB|weight_scale(_inv)?)$")  # of GPTQ, AWQ, MLX, bitsandbytes, FP8
 VISION = ("vision_tower.", "multi_modal_projector.")  # the half of a large Gemma that reads pictures
 MISMATCH = "check that config.json and the weights belong to the same causal language model"
 
@@ -27,6 +28,8 @@ class Weights:
         self.places: dict[str, tuple[Path, str]] = {}  # name in one standard spelling -> file, name in the file
         self.unpickled: dict[Path, dict[str, Tensor]] = {}  # what is left of each .bin file, which is read whole
         files = weight_files(folder)
+        if folder / PACKED_FILE in files:
+            raise ValueError(f"{folder / PACKED_FILE} is read only by `load`, and with the config.json saved beside it")
         self.mapped = all(path.suffix == ".safetensors" for path in files)
         for path, listed in files.items():
             try:
@@ -90,6 +93,8 @@ def check_names(model: Transformer, family: Family, weights: Weights) -> None:
     found = set(weights.places)
     if any(name.endswith("experts.gate_up_proj") for name in found):
         raise Unsupported(f"{weights.folder}: experts that are stored as one tensor are not supported by model.py")
+    if quantised := sorted(name for name in found - wanted if QUANTISED.search(name)):
+        raise ValueError(f"{weights.folder} is quantised (it has {quantised[0]}); {quantised_ways()}")
     for problem, names in (("lacks the weight", wanted - found), ("has the unexpected weight", found - wanted)):
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
@@ -116,7 +121,7 @@ def read_parameter(
         part, origin = weights.read(name), weights.folder
         weights.forget(name)
         if part.dtype not in DTYPES.values():
-            raise ValueError(f"{name} in {origin} is {part.dtype}; use a checkpoint that is not quantised")
+            raise ValueError(f"{name} in {origin} is {part.dtype}, so it is quantised; {quantised_ways()}")
         if adapter is not None and adapter.changes(name):
             part, origin = adapter.merged(name, part, transposed), adapter.folder
         expected = (shape[1], n_rows) if transposed else (n_rows, *shape[1:])

@@ -15,6 +15,7 @@ from torch import nn
 
 from engine import kernels
 from engine.changes import is_hooked, source_checksum
+from engine.packed import PackedLinear, packed_linear
 from engine.paged import PAGE, Chunk
 from engine.quantize import QuantizedLinear
 from model import ACTIVATIONS, MLP, Attention, Block, Config, Rope, Transformer, WideRMSNorm, attend_causal, rope_tables
@@ -83,11 +84,11 @@ def is_plain(weight: object, *shape: int) -> bool:
 
 
 def compile_linear(linear: nn.Module, inputs: int, outputs: int) -> kernels.Linear:
-    if type(linear) is QuantizedLinear:
+    if type(linear) is PackedLinear or type(linear) is QuantizedLinear:
         require((linear.in_features, linear.out_features) == (inputs, outputs))
         return linear.packed()
     require(type(linear) is nn.Linear and is_plain(linear.weight, outputs, inputs) and inputs and outputs)
-    return kernels.packed_linear(cast(nn.Linear, linear))
+    return packed_linear(cast(nn.Linear, linear))
 
 
 def linear_in_c(packed: kernels.Linear, input: torch.Tensor) -> torch.Tensor:

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engine.build import library
-from engine.memory import WEIGHTS, to_device, uninitialised
+from engine.memory import to_device, uninitialised
 from engine.paged import PAGE, Chunk
 
 PANEL = GROUP = 32  # outputs in a panel; inputs that are quantised together
@@ -90,39 +89,6 @@ def packed_norm(norm: nn.RMSNorm | nn.LayerNorm | None, size: int) -> Norm:
     return Norm(
         kind=kind, eps=norm.eps, weight=floats(norm.weight, size), bias=floats(getattr(norm, "bias", None), size)
     )
-
-
-def packed_linear(linear: nn.Linear) -> Linear:
-    """A copy of the weights in panels (inputs, PANEL), in 16 bits if that loses nothing.
-
-    Most checkpoints were saved in 16 bits, and float32 only appends zeros to their weights. The sums are float32 either
-    way, but half the bytes take half the time to read.
-    """
-    weight = linear.weight.detach()
-    outputs, inputs = weight.shape
-    pieces = weight.split(8 * PANEL)  # a few at a time, so that the copies stay small
-    # A power of 2 changes no digit. It lifts each row to the top of float16's range, which then holds bfloat16 too.
-    peaks = torch.maximum(weight.amax(1), -weight.amin(1)).float()
-    scales = torch.ones_like(peaks).ldexp(peaks.frexp().exponent.clamp(min=-100) - 15)
-    scaled = list(zip(pieces, scales[:, None].split(8 * PANEL), strict=True))
-    is_half = all(fits_float16(rows / scale) for rows, scale in scaled)
-    panels = WEIGHTS.take((-(-outputs // PANEL), inputs, PANEL), torch.float16 if is_half else torch.float32)
-    for (rows, scale), own in zip(scaled, panels.split(8), strict=True):
-        own.copy_(padded(rows / scale, PANEL, 1).reshape(-1, PANEL, inputs).mT)
-    return Linear(
-        kind=FLOAT16 if is_half else FLOAT32, inputs=inputs, outputs=outputs, panel_bytes=panels[0].nbytes,
-        panels=panels, scales=scales, bias=floats(linear.bias, outputs),
-    )  # fmt: skip
-
-
-def fits_float16(rows: Tensor) -> bool:
-    return bool(rows.sub_(rows.half()).abs_().max() <= 2**-24)
-
-
-def padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    """Filled up with zeros to multiples of these sizes."""
-    more_rows, more_columns = -len(matrix) % rows, -matrix.shape[1] % columns
-    return F.pad(matrix, (0, more_columns, 0, more_rows)) if more_rows or more_columns else matrix
 
 
 # ------------------------------------------------------------------------------------------------------------ calls

@@ -31,6 +31,7 @@ from engine.compiled import (
     with_rope,
 )
 from engine.memory import free_memory, to_device, uninitialised
+from engine.packed import PackedEmbedding
 from engine.paged import PAGE, Chunk, Layout
 from engine.quantize import QuantizedLinear
 from model import Transformer
@@ -53,12 +54,11 @@ class Runner:
         self.state, self.versions, self.hooks_ever = self.read_state(known), self.read_versions(), hooks_ever()
         # What a hook does may change from call to call, unseen. One before the embedding has only ids to look at.
         hooked = [module for module in self.modules if is_hooked(module)]
-        self.is_opaque = any(module._forward_hooks or not isinstance(module, nn.Embedding) for module in hooked)
+        embeddings = nn.Embedding, PackedEmbedding
+        self.is_opaque = any(module._forward_hooks or not isinstance(module, embeddings) for module in hooked)
         on_cpu = all(parameter.is_cpu for parameter in model.parameters())
         self.has_kernels = on_cpu and config.head_dim <= WIDEST_HEAD and library() is not None
         self.is_quantised = any(isinstance(module, QuantizedLinear) for module in self.modules)
-        if self.is_quantised and not self.has_kernels:
-            warn("quantised weights have kernels only for x86 CPUs with a C compiler; here they save memory, not time")
         self.dtype = next(model.parameters()).dtype
         self.layout = self.choose_layout()
 

@@ -1,13 +1,22 @@
-"""From a name to a model and its tokenizer."""
+"""From a name to a model and its tokenizer: which form the weights take, and whether they fit."""
 
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from checkpoint.adapter import Adapter
+from checkpoint.loading import Reader, read_model
+from checkpoint.packed_format import PackedReader, read_settings
+from checkpoint.packing import read_packed
 from checkpoint.pair import load_pair
+from engine.build import library
+from engine.memory import field_of, free_host_memory, free_memory
 from model import Transformer
+from report import warn
 from tokenizer import Tokenizer
 
 
@@ -26,15 +35,86 @@ def load(
     """A model and its tokenizer, from a Hugging Face name, a folder, or a transformers model that is in memory.
 
     quantize: "int8" or "int4". revision: a branch, tag or commit on the Hub. adapter: a PEFT LoRA, which is merged.
-    tokenizer: one to use in place of the model's own. `save(model, tokenizer, folder)` is the way back.
+    tokenizer: one to use in place of the model's own. quiet: no progress bar.
+    trainable: False freezes the weights, and on a CPU holds them once, packed for its kernels. By default a model is
+    trainable unless it was saved packed. `save(model, tokenizer, folder)` is the way back.
     """
-    if quantize is None:
-        model, tokenizer = load_pair(name, device, dtype, revision, adapter, tokenizer, quiet=quiet)
-    else:
-        from engine.quantize import quantize_head, quantizer
-
-        model, tokenizer = load_pair(name, device, dtype, revision, adapter, tokenizer, quantizer(quantize), quiet)
-        quantize_head(model)
-    if trainable is False and not isinstance(name, nn.Module):
+    bits_of(quantize)  # refuses an unknown kind, before any download
+    if not isinstance(trainable, bool | None):
+        raise ValueError(f"trainable must be True or False, not {trainable!r}")
+    read = partial(read_ours, quantize=quantize, trainable=trainable, quiet=quiet)
+    model, tokenizer = load_pair(name, device, dtype, quantize, revision, adapter, tokenizer, read)
+    if trainable is False and not isinstance(name, nn.Module):  # a model in memory is its owner's
         model.requires_grad_(False)
     return model, tokenizer
+
+
+def bits_of(quantize: str | None) -> int | None:
+    if quantize not in (None, "int8", "int4"):
+        raise ValueError(f"quantize must be int8 or int4, not {quantize!r}")
+    return None if quantize is None else int(quantize[3:])
+
+
+def read_ours(
+    folder: Path,
+    adapter: Adapter | None,
+    devices: list[torch.device],
+    dtype: torch.dtype | None,
+    quantize: str | None,
+    trainable: bool | None,
+    quiet: bool,
+) -> Transformer:
+    """A checkpoint of one of model.py's families."""
+    saved = read_settings(folder)
+    if saved is None:
+        reader = Reader(folder, adapter, devices, dtype, quiet)
+    else:
+        reader = PackedReader(folder, saved, adapter, devices, dtype, quiet)
+    is_frozen = saved is not None if trainable is None else not trainable
+    on_cpu = all(device.type == "cpu" for device in devices)
+    packs = is_frozen and on_cpu and reader.dtype != torch.float64 and library() is not None
+
+    bits = bits_of(quantize)
+    if isinstance(reader, PackedReader):
+        if reader.quantize and quantize not in (None, reader.quantize):
+            raise ValueError(f"{folder} was saved as {reader.quantize}; for {quantize}, give the original checkpoint")
+        reader.use_layers(floats=packs and not bits, embedding=packs)
+        if reader.quantize:
+            quantize, bits = reader.quantize, None
+    if quantize and not (on_cpu and library()):
+        warn("quantised weights are fast only on the CPU's kernels; here they save memory, but are many times slower")
+
+    check_room(reader, bits, packs)
+    model = read_packed(reader, bits, packs) if quantize or packs else read_model(reader)
+    if quantize and saved is None:
+        vars(model)["quantised_from"] = str(folder.resolve())  # so that `save` does not overwrite the only original
+    return model.requires_grad_(not is_frozen)
+
+
+def check_room(reader: Reader, bits: int | None, packs: bool) -> None:
+    """Say now that the weights cannot fit. Later, the system may kill the process without a word."""
+    form = f"int{bits}" if bits else "16 bits" if packs else str(reader.dtype).removeprefix("torch.")
+    bytes_each = bits / 8 if bits else 2 if packs else reader.dtype.itemsize
+    size = bytes_each * sum(parameter.numel() for parameter in reader.model.parameters())
+    devices = set(reader.devices)
+    if any(device.type not in ("cpu", "cuda") for device in devices):
+        return
+    free = sum(free_memory(device) if device.type == "cuda" else free_host_memory() for device in devices)
+    on_cpu = torch.device("cpu") in devices
+    if on_cpu and sys.platform == "linux" and size > free:
+        free += 1024 * field_of(Path("/proc/meminfo"), "SwapFree")
+    if size <= free:
+        return
+    ways = {
+        "trainable=False, which keeps a 16-bit checkpoint in 16 bits": on_cpu and bytes_each > 2 and library(),
+        "dtype bfloat16": bytes_each > 2,
+        "quantize int8": bytes_each > 1,
+        "quantize int4": bytes_each > 0.5,
+        "a smaller model": True,
+    }
+    problem = f"{reader.folder} needs {size / 2**30:.1f} GiB in {form}, and {free / 2**30:.1f} GiB are free"
+    message = f"{problem}; try {', or '.join(way for way, helps in ways.items() if helps)}"
+    if on_cpu and sys.platform != "linux":  # there, what is free is a guess
+        warn(message)
+    else:
+        raise OSError(message)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from checkpoint import find_checkpoint, read_config
-from engine.quantize import quantizer
+from library.loading import bits_of
 from model import Transformer
 from tokenizer import load_tokenizer
 
@@ -35,8 +35,7 @@ def real_models(request):
 
 def load_stand_in(name, device=None, dtype=None, quantize=None, **options):
     """A narrow random network with a real model's tokenizer and context. Other names get SmolLM2's."""
-    if quantize is not None:
-        quantizer(quantize)  # refuses an unknown kind
+    bits_of(quantize)  # refuses an unknown kind
     return stand_in(name if name in FIXTURES else SMOLLM)
 
 

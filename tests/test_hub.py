@@ -210,8 +210,16 @@ def test_a_model_is_refused_before_its_weights_are_downloaded(hub, folder, confi
 
 
 def test_a_repository_without_weights_is_refused(hub, folder):
-    (folder / "model.safetensors").rename(folder / "model.gguf")
+    (folder / "model.safetensors").rename(folder / "model.onnx")
     assert "transformers format" in refusal("org/tiny")
+
+
+def test_gguf_is_refused_with_the_ways_that_work(hub, folder):
+    (folder / "model.safetensors").rename(folder / "model.Q4_0.GGUF")
+    messages = [refusal(name) for name in ("org/tiny", folder, folder / "model.Q4_0.GGUF", "absent.gguf")]
+    (folder / "config.json").unlink()
+    for message in *messages, refusal(folder), refusal("org/tiny"):
+        assert "quantize=" in message and "gguf_file=" in message
 
 
 @pytest.mark.parametrize(

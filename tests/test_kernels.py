@@ -25,6 +25,7 @@ from torch import nn
 from engine import kernels
 from engine.build import library
 from engine.paged import Chunk
+from engine.packed import packed_linear
 from engine.quantize import QuantizedLinear
 from engine.runner import Runner
 
@@ -83,7 +84,7 @@ def test_packing_keeps_float32s_precision_and_halves_what_it_can(saved_as, scale
     linear, x = random_linear(600, 270), torch.randn(130, 600)
     linear.weight.copy_(linear.weight.to(saved_as).float() * scale)
     linear.weight[5], linear.bias[:] = 0, linear.bias * scale
-    before, packed = linear.weight.clone(), kernels.packed_linear(linear)
+    before, packed = linear.weight.clone(), packed_linear(linear)
     assert relative_error(kernels.run_linear(packed, x), copy.deepcopy(linear).double()(x.double())) < 1e-6
     assert torch.equal(linear.weight, before)
     assert packed.kind == (kernels.FLOAT32 if saved_as == torch.float32 else kernels.FLOAT16)

@@ -9,9 +9,10 @@ import pytest
 import torch
 from builds import built_for, needs_kernels, relative_error, threads
 from scripted import random_prompts, say, tokens
+from tiny import FAMILIES, save_tiny
 from torch import nn
 
-from engine.quantize import QuantizedLinear
+from engine.quantize import QuantizedLinear, quantize
 from engine.runner import Runner
 from generate import generate, generate_batch, load, score
 
@@ -56,7 +57,7 @@ def test_a_head_is_close_although_its_rows_have_much_in_common(build, bias):
     ("fixture", "name", "kind", "ratio"),
     [
         ("smollm", SMOLLM, "int8", 1.02),
-        ("smollm", SMOLLM, "int4", 1.15),
+        ("smollm", SMOLLM, "int4", 1.1),
         ("gpt2", "openai-community/gpt2", "int8", 1.02),
     ],
 )
@@ -68,13 +69,13 @@ def test_perplexity_is_kept(request, fixture, name, kind, ratio):
     assert math.exp(exact - ours) < ratio
 
 
-def test_int4_takes_a_sixth_of_the_memory_and_is_the_same_model_on_any_number_of_threads(smollm):
+def test_int4_takes_under_5_bits_a_weight_and_is_the_same_model_on_any_number_of_threads(smollm):
     states = []
     for count in 1, 3:
         with threads(count):
             states.append(load(SMOLLM, device="cpu", quantize="int4")[0].blocks.state_dict())
     assert all(torch.equal(states[0][name], states[1][name]) for name in states[0])
-    assert sum(t.nbytes for t in states[0].values()) <= sum(p.nbytes for p in smollm[0].blocks.parameters()) / 6
+    assert 8 * sum(t.nbytes for t in states[0].values()) < 5 * sum(p.numel() for p in smollm[0].blocks.parameters())
 
 
 @needs_kernels
@@ -87,6 +88,7 @@ def test_a_quantised_models_cache_is_half_the_size_and_gives_the_same_logprobs(t
         assert a.logprobs == pytest.approx(b.logprobs, abs=0.1)
 
 
+@pytest.mark.filterwarnings("ignore:quantised weights")
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_quantised_models_run_in_both_loops(build, tiny_folder, kind):
     pair, prompts = load(tiny_folder, device="cpu", quantize=kind), random_prompts([3, 40, 9])
@@ -96,3 +98,45 @@ def test_quantised_models_run_in_both_loops(build, tiny_folder, kind):
         assert logprobs == pytest.approx(result.logprobs, abs=0.15)
     with pytest.raises(ValueError, match="int3"):
         load(tiny_folder, quantize="int3")
+
+
+@needs_kernels
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("inputs", "outputs"), [(576, 96), (48, 70), (1, 1)])
+def test_c_rounds_the_weights_as_pytorch_does(bits, inputs, outputs):
+    linear = random_linear(inputs, outputs)
+    in_c = QuantizedLinear(linear, bits).unpacked()
+    with built_for("pytorch"):
+        in_pytorch = QuantizedLinear(linear, bits).unpacked()
+    assert torch.isclose(in_c, in_pytorch, atol=1e-4).float().mean() > 0.98  # a tie may fall either way
+    assert relative_error(in_c, linear.weight) < {8: 0.015, 4: 0.08}[bits]
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_is_not_rounded_away(build, bits, bad):
+    linear = random_linear(40, 1000)
+    linear.weight[1, 5] = bad
+    assert not QuantizedLinear(linear, bits)(torch.ones(1, 40))[0, 1].isfinite()
+
+
+def test_likely_inputs_lessen_the_error(build):
+    linear, (seen, unseen) = random_linear(256, 64), torch.randn(2, 32, 256)
+    seen[:, ::50], unseen[:, ::50] = 30 * seen[:, ::50], 30 * unseen[:, ::50]
+    layers = (QuantizedLinear(linear, 4, quantize([linear.weight], 4, inputs)) for inputs in (None, seen))
+    without, with_inputs = (relative_error(layer(unseen), linear(unseen)) for layer in layers)
+    assert with_inputs < 0.6 * without
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_close_in_int8(tmp_path, family):
+    ids, folder = torch.arange(3, 447, 12), save_tiny(tmp_path, family)
+    ours, exact = (load(folder, "cpu", quantize=kind)[0](ids).detach() for kind in ("int8", None))
+    errors = (ours - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.median() < 0.1  # a near tie may send a token to another expert
+
+
+def test_without_the_kernels_a_warning_says_slower(tiny_folder):
+    with built_for("pytorch"), pytest.warns(UserWarning, match="many times slower") as said:
+        load(tiny_folder, "cpu", quantize="int4")
+    assert said[0].filename == __file__

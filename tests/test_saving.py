@@ -78,10 +78,11 @@ def test_half_precision_comes_back_bit_for_bit(tmp_path):
     assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "bfloat16"
 
 
-@pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_a_quantised_model_is_refused(tiny_folder, tmp_path, kind):
-    with pytest.raises(ValueError, match="quantised"):
-        save(*load(tiny_folder, quantize=kind), tmp_path)
+def test_a_rebuilt_model_is_refused(tiny, tmp_path):
+    model = copy.deepcopy(tiny[0])
+    model.head = torch.nn.Sequential(model.head)
+    with pytest.raises(ValueError, match="head.weight is not what its config describes"):
+        save(model, tiny[1], tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 
