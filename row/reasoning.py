@@ -107,8 +107,8 @@ class ReasoningRow(Row):
                 return rest, len(begun)
         return whole, 0
 
-    def stand_in(self) -> list[int]:
-        return self.ending()[0] if self.thinking else super().stand_in()
+    def stand_in(self, most: int | None = None) -> list[int]:
+        return self.ending()[0][:most] if self.thinking else super().stand_in(most)
 
     def close(self) -> None:
         tokens, begun = self.ending()

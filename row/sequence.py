@@ -147,6 +147,11 @@ class Row:
     def fits(self, tokens: list[int]) -> bool:
         return len(tokens) - self.n_rewritten(tokens) <= self.room
 
+    def fits_with_closing(self, tokens: list[int], guide: Guide, state: Any) -> bool:
+        if self.unhealed:  # the closing's first tokens may be free
+            return self.fits(tokens + guide.closing(state))
+        return guide.can_close(state, self.room - len(tokens))
+
     def write(self, tokens: list[int]) -> None:
         rewritten = self.n_rewritten(tokens)
         self.n_prompt += rewritten
@@ -170,7 +175,7 @@ class Row:
         state = self.state
         for token in tokens:
             state = guide.advance(state, token)
-        if not self.fits(tokens + guide.closing(state)):
+        if not self.fits_with_closing(tokens, guide, state):
             self.write(guide.closing(self.state))  # this fits: it was checked when we entered the state
             self.finish_reason = "length"
             return False
@@ -196,9 +201,9 @@ class Row:
         elif len(eos_ids) == 1:  # among several, the model picks
             self.append(min(eos_ids))
 
-    def stand_in(self) -> list[int]:
-        """What `append` writes in place of a token that it cannot take."""
-        return self.guide.closing(self.state) if self.guide else []
+    def stand_in(self, most: int | None = None) -> list[int]:
+        """What `append` writes in place of a token that it cannot take; with `most`, only the start of that."""
+        return self.guide.closing(self.state, most) if self.guide else []
 
     def record(self, logprob: float, top: Iterable[tuple[int, float]], sampling_logprob: float = 0.0) -> None:
         """Note the first unscored token's log-probability, and the likeliest tokens in its place."""

@@ -56,7 +56,7 @@ def sample(rows: list[Row], scores: Tensor, logprobs: Tensor | None = None) -> T
 def logprob_table(rows: Sequence[Row], logits: Tensor, tokens: Tensor) -> Tensor:
     """For each row, the log-probabilities of its tokens (R, T) and its stand-in; then id and value of the likeliest."""
     wanted = [-1 if row.logprobs is None else min(row.request.logprobs or 0, logits.shape[1]) for row in rows]
-    stand_ins = [(row.stand_in() or [0])[0] if k >= 0 else 0 for row, k in zip(rows, wanted, strict=True)]
+    stand_ins = [(row.stand_in(most=1) or [0])[0] if k >= 0 else 0 for row, k in zip(rows, wanted, strict=True)]
     tokens = torch.cat([tokens, upload(stand_ins, logits)[:, None]], dim=1)
     table = torch.zeros(len(rows), tokens.shape[1] + 2 * max(wanted), dtype=torch.float32, device=logits.device)
     for k in set(wanted) - {-1}:  # each apart, since the order of ties in topk depends on k

@@ -3,9 +3,11 @@
 From a grammar to tokens. Read these first, in this order:
 
     nodes.py         six kinds of node that describe the valid texts
-    automaton.py     a pushdown automaton that follows them byte by byte
+    stacks.py        sets of stacks that share their frames
+    automaton.py     a pushdown automaton that follows a grammar byte by byte
     vocabulary.py    a trie of the tokens, and a DFA table that reads them all at once
-    guide.py         masks, jump-forward tokens and short endings
+    guide.py         masks, jump-forward tokens and closings
+    endings.py       short ways to finish a text
     cache.py         a cache of bounded size
 
 From a regex to a grammar:
@@ -21,7 +23,8 @@ From a JSON Schema:
     logic.py         drafts, references, "and" and "or"
     negation.py      "not"
     containers.py    items and members: their order and their number
-    distinct.py      no key or item twice
+    distinct.py      no key or item twice: the automaton
+    repeats.py       the same for masks and endings
     strings.py       escapes, formats and patterns
     numbers.py       digits within bounds
     multiples.py     multiples of a fraction
@@ -33,7 +36,7 @@ From GBNF:
     rules.py         left recursion and common prefixes, rewritten
 """
 
-from schema.automaton import DEAD, Automaton, Grammar, State, from_choices
+from schema.automaton import Automaton, Grammar, from_choices
 from schema.compiler import dumps, from_schema
 from schema.gbnf import from_gbnf
 from schema.guide import Guide
@@ -54,6 +57,7 @@ from schema.nodes import (
 )
 from schema.patterns import from_regex
 from schema.python_types import is_python_type, json_schema_of, validated
+from schema.stacks import DEAD, State
 from schema.vocabulary import Table, Vocabulary
 
 __all__ = [

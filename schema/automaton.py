@@ -1,14 +1,14 @@
 """A pushdown automaton that follows a grammar byte by byte. Read it from `Automaton.read` outwards.
 
-A state is a set of *threads*, as in an NFA simulation. A thread is a stack of the nodes that are still to be matched,
-the next one on top. After "ab", the regex `(abc){1,3}!` has one thread:
+A state is the set of ways for the text to go on. Each is a stack of the nodes that are still to be matched, the next
+one on top (stacks.py stores them). After "ab", the regex `(abc){1,3}!` has one:
 
     top     Sequence a b c      at part 2
             Repeat (abc)        0 more needed, room for 2
             Sequence (...) !    at part 1
 
 The stack gives recursion (JSON within JSON) and the counters keep `{1,5000}` small. States are worked out when
-they are first reached and are plain values, so any cache can be emptied at any time. A thread that could never
+they are first reached and are plain values, so any cache can be emptied at any time. A stack that could never
 finish is never started, which is why no allowed token leads to a dead end.
 """
 
@@ -17,31 +17,26 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from schema.cache import Cache, Value
 from schema.nodes import EVERY, Choice, Junction, Node, Repeat, Sequence, Symbol, Text, literal, shortest_lengths
+from schema.stacks import ACCEPT, DEAD, Frame, Merger, State, Thread, enter, push, single
 
 MAX_CHOICES = 20_000
 MAX_THREADS = 100_000  # in one state
-MAX_STACK = 400  # a thread this deep takes the shortest way on, so that JSON stays shallow enough to parse
+MAX_STACK = 400  # a stack this deep takes the shortest way on, so that JSON stays shallow enough to parse
 
 
-Frame = tuple[Node, int, float]  # a node; the place in it, or the repeats still needed; the room left for repeats
-Thread = tuple[Frame, ...]
-State = frozenset[Thread]
-DEAD: State = frozenset()
+Way = tuple[Frame, ...]  # what replaces a frame: none, one or two frames, the top one last
+
+
+TERMINALS = (Symbol, Text)
 
 
 class Moves(NamedTuple):
     is_complete: bool  # whether the text may end here
     edges: list[tuple[int, State]]  # disjoint sets of symbols, each with the state that it leads to
-
-
-def enter(node: Node) -> Frame:
-    if isinstance(node, Repeat):
-        return node, node.least, node.most
-    return node, 0, node.most if isinstance(node, Junction) else 0
 
 
 def partition(items_of_set: dict[int, list[Value]]) -> list[tuple[int, list[Value]]]:
@@ -58,39 +53,23 @@ def partition(items_of_set: dict[int, list[Value]]) -> list[tuple[int, list[Valu
     return pieces
 
 
-def without_redundant(threads: list[Thread]) -> State:
-    """Drop each thread that only has less room than another. Otherwise `(\\w+ ?){1,50}` keeps one for every count."""
-    if len(threads) == 1:
-        return frozenset(threads)
-    alike: dict[tuple[tuple[Node, int], ...], list[Thread]] = defaultdict(list)
-    for thread in threads:
-        alike[tuple([frame[:2] for frame in thread])].append(thread)
-    kept = []
-    for group in alike.values():
-        best = max(group)  # the nodes and places are equal, so this compares the rooms
-        kept.append(best)
-        kept += [t for t in group if t is not best and any(a[2] > b[2] for a, b in zip(t, best, strict=True))]
-    return frozenset(kept)
-
-
 class Automaton:
     """Follows a grammar one symbol at a time, keeping to the texts that the alphabet can write."""
-
-    referee: Any = None  # for a rule that no grammar can state, such as "no key twice": see schema/distinct.py
 
     def __init__(self, root: Node, alphabet: int = EVERY) -> None:
         self.alphabet = alphabet
         self.lengths = shortest_lengths(root, alphabet)
-        self.start: State = frozenset({(enter(root),)}) if self.lengths[root] < math.inf else DEAD
+        self.start = push(root) if self.lengths[root] < math.inf else DEAD
         self.work = 0  # threads followed so far, for callers that set a limit
         self.max_stack: float = MAX_STACK
-        self._moves: Cache[State, Moves] = Cache(capacity=500_000)  # frames
+        self._moves: Cache[State, Moves] = Cache(capacity=500_000)  # in hundreds of bytes
+        self.merger = Merger()
 
-    def unfold(self, frame: Frame) -> list[Thread]:
+    def unfold(self, frame: Frame) -> list[Way]:
         """The ways to replace a frame by smaller ones, without those that could never finish."""
         node, at, room = frame
         lengths = self.lengths
-        ways: list[Thread] = []
+        ways: list[Way] = []
         match node:
             case Sequence():
                 rest = ((node, at + 1, 0),) if at + 1 < len(node.parts) else ()
@@ -110,27 +89,32 @@ class Automaton:
                         ways.append(((target, 0, room - 1), enter(label)))
         return ways
 
-    def shortest_way(self, frame: Frame) -> Thread:
+    def shortest_way(self, frame: Frame) -> Way:
         return min(self.unfold(frame), key=lambda way: [self.lengths[node] for node, _, _ in way])
 
     def unfold_all(self, state: State) -> list[Thread]:
-        """Unfold the threads until each has a Symbol or a Text on top, or is empty because the text is complete."""
-        ready, todo, n_unfolded = [], list(state), 0
-        room_seen: dict[tuple[Thread, Node, int], float] = {}
+        """Unfold the threads until each has a Symbol or a Text on top."""
+        ready, todo = [], list(state)
+        room_seen: dict[tuple[Node, int, State], float] = {}
+        popped: set[State] = set()
         while todo:
-            thread = todo.pop()
-            if not thread or isinstance(thread[-1][0], Symbol | Text):
+            node, at, room, below = thread = todo.pop()
+            if isinstance(node, TERMINALS):
                 ready.append(thread)
                 continue
-            below, top = thread[:-1], thread[-1]
-            node, at, room = top
-            if room_seen.get((below, node, at), -1) >= room:  # nothing new, as after an empty turn of `(a?)*`
+            if room_seen.get((node, at, below), -1) >= room:  # nothing new, as after an empty turn of `(a?)*`
                 continue
-            room_seen[below, node, at] = room
-            ways = self.unfold(top) if len(thread) < self.max_stack else [self.shortest_way(top)]
-            todo += [below + way for way in ways]
-            n_unfolded += 1 + len(thread) // 32  # a deep thread takes as long to hash as several shallow ones
-            if n_unfolded + len(ready) + len(todo) > MAX_THREADS:
+            room_seen[node, at, below] = room
+            top = (node, at, room)
+            for way in self.unfold(top) if below.depth + 1 < self.max_stack else [self.shortest_way(top)]:
+                if len(way) == 2:
+                    todo.append((*way[1], single((*way[0], below))))
+                elif way:
+                    todo.append((*way[0], below))
+                elif below not in popped:
+                    popped.add(below)
+                    todo += below
+            if len(room_seen) + len(ready) + len(todo) > MAX_THREADS:
                 raise ValueError(f"the constraint is too ambiguous: past the limit of {MAX_THREADS:,} ways to go on")
         self.work += len(room_seen) + len(ready)
         return ready
@@ -138,18 +122,17 @@ class Automaton:
     def moves(self, state: State) -> Moves:
         if known := self._moves.get(state):
             return known
+        work, merging = self.work, self.merger.work
         threads = self.unfold_all(state)
         after: dict[int, list[Thread]] = defaultdict(list)
-        for thread in filter(None, threads):
-            below, (node, at, _) = thread[:-1], thread[-1]
+        for node, at, _, below in threads:
             if isinstance(node, Text):
-                rest = ((node, at + 1, 0),) if at + 1 < len(node.symbols) else ()
-                after[1 << node.symbols[at]].append(below + rest)
+                after[1 << node.symbols[at]] += [(node, at + 1, 0, below)] if at + 1 < len(node.symbols) else below
             elif isinstance(node, Symbol):
-                after[node.members & self.alphabet].append(below)
-        edges = [(symbols, without_redundant(threads)) for symbols, threads in partition(after)]
-        size = sum(len(thread) + 4 for _, target in edges for thread in target)
-        return self._moves.keep(state, Moves(() in threads, edges), size + 1)
+                after[node.members & self.alphabet] += below
+        edges = [(symbols, self.merger.merged(target)) for symbols, target in partition(after)]
+        self.work += self.merger.work - merging
+        return self._moves.keep(state, Moves(ACCEPT in threads, edges), 4 * (1 + len(edges) + self.work - work))
 
     def read(self, state: State, symbols: Iterable[int]) -> State:
         """The state after these symbols; DEAD if they do not fit."""

@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from schema import containers, distinct, logic, lookaround, multiples, negation, numbers, strings
+from schema import containers, distinct, logic, lookaround, multiples, negation, numbers, repeats, strings
 from schema.automaton import Automaton, Grammar
 from schema.nodes import (
     EMPTY,
@@ -142,12 +142,12 @@ class Compiler:
         """A list that needs more distinct items than there are would be a dead end from its first byte."""
         for quota, node in reversed(self.quotas):
             self.spend(1000 + len(shortest_lengths(node, EVERY)))
-            if not distinct.can_be_filled(node):
+            if not repeats.can_be_filled(node):
                 quota.options = []
         for shape, item, n in self.tuples:
             self.spend(1000)
             items = Sequence([item, Repeat(Sequence([distinct.NEXT, item]), n - 1, n - 1)])
-            if self.automaton(item).start and not distinct.can_be_filled(distinct_list(items)):
+            if self.automaton(item).start and not repeats.can_be_filled(distinct_list(items)):
                 with blaming(shape, "uniqueItems", "prefixItems"):
                     raise ValueError("each place must allow more values than there are places before it")
 
@@ -353,7 +353,7 @@ class Compiler:
             with blaming(shape, "uniqueItems", "minItems", "minProperties"):
                 raise ValueError(f"it is past the limit of {MAX_QUOTA} distinct things that a value may need")
         self.spend(10 * n * n)
-        self.quotas.append((distinct.Quota([node]), probe))
+        self.quotas.append((Choice([node]), probe))
         return self.quotas[-1][0]
 
     def object(self, shape: logic.Shape) -> Node:

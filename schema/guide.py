@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-import heapq
 import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from schema.automaton import Frame, Grammar, State, Thread, enter
+from schema.automaton import Grammar
 from schema.cache import Cache
-from schema.nodes import Choice, Junction, Node, Repeat, Symbol, Text, wrong_kind
+from schema.distinct import NEXT, Remembering, without_memory
+from schema.endings import Ending, Endings
+from schema.nodes import Junction, Node, wrong_kind
+from schema.repeats import RepeatGuard
+from schema.stacks import Frame, Rewriter, State, size
 from schema.vocabulary import Table, vocabulary_of
 
 MAX_TABLE_WORDS = 4_000_000  # then a guide starts its table of states afresh
+NO_ENDING = "this tokenizer's vocabulary cannot spell any text that satisfies the constraint"
 
 
 class Guide:
@@ -46,15 +51,14 @@ class Guide:
         self.start = self.automaton.start
         # A limit that is further off than a token, and then the way out of any pattern, cannot change a mask.
         ways_out = [n for node, n in self.automaton.lengths.items() if isinstance(node, Junction) and n < math.inf]
-        self._horizon = self.vocabulary.longest + int(max(ways_out, default=0)) + 1
+        horizon = self.vocabulary.longest + int(max(ways_out, default=0)) + 1
+        self._within_horizon = Rewriter(partial(without_far_limits, horizon))
         self._table, self._table_lock = Table(self.automaton), threading.Lock()
         self._masks: Cache[State, NDArray[np.bool_]] = Cache(capacity=512 * (len(pieces) + 1000))  # bytes
-        self._forced: Cache[State, list[int]] = Cache(capacity=200_000)  # this and the rest: tokens, frames or bytes
-        self._closings: Cache[State, list[int]] = Cache(capacity=500_000)
-        self._spellings: Cache[bytes, list[int] | None] = Cache(capacity=500_000)
-        self._endings: Cache[tuple[Node, int], bytes] = Cache(capacity=2_000_000)
-        self._chosen: dict[Choice, Node] = {}
-        self._referee = self.automaton.referee and self.automaton.referee(self.automaton, self.vocabulary)
+        self._forced: Cache[State, list[int]] = Cache(capacity=200_000)
+        self._searched: Cache[State, list[int]] = Cache(capacity=200_000)
+        self._endings = Endings(self.automaton, self.vocabulary, mark=NEXT)
+        self._guard = RepeatGuard(self.automaton, self._endings) if isinstance(self.automaton, Remembering) else None
 
     def is_complete(self, state: State) -> bool:
         """Whether the text is valid as it stands, so that EOS is allowed."""
@@ -77,7 +81,10 @@ class Guide:
 
     def mask(self, state: State) -> NDArray[np.bool_]:
         """For each token, whether it may come next. Read-only, as it is shared."""
-        return self._referee.mask(state, self._mask) if self._referee else self._mask(state)
+        if self._guard is None:
+            return self._mask(state)
+        threads = without_memory(state)
+        return self._guard.mask(state, self._mask(threads), self._within_horizon(threads))
 
     def _mask(self, state: State) -> NDArray[np.bool_]:
         if (mask := self._masks.get(state)) is not None:
@@ -91,15 +98,7 @@ class Guide:
             mask[self.eos_ids] = self.is_complete(near)
             mask.flags.writeable = False
             self._masks.keep(near, mask, mask.size)
-        return self._masks.keep(state, mask, 100 * _size(state))
-
-    def _within_horizon(self, state: State) -> State:
-        """The state without its far limits, so that thousands of places in a long string share one mask."""
-
-        def blur(node: Node, at: int, room: float) -> Frame:
-            return (node, min(at, self._horizon), math.inf) if room > self._horizon else (node, at, room)
-
-        return frozenset(tuple(blur(*frame) for frame in thread) for thread in state)
+        return self._masks.keep(state, mask, 100 * size(state))
 
     def _walk(self, state: State) -> tuple[NDArray[np.int32], list[State]]:
         with self._table_lock:
@@ -109,10 +108,10 @@ class Guide:
 
     def forced(self, state: State) -> list[int]:
         """Jump-forward: the tokens that must come next, as far as the model has no better way to spell them."""
-        state = self._referee.forget(state) if self._referee else state
+        state = without_memory(state)  # where the grammar has one way on, that is the way which avoids a repeat
         if (tokens := self._forced.get(state)) is None:
             tokens = [] if self.vocabulary.has_gaps else self._force(state)
-            self._forced.keep(state, tokens, len(tokens) + _size(state))
+            self._forced.keep(state, tokens, len(tokens) + size(state))
         return list(tokens)
 
     def _force(self, state: State) -> list[int]:
@@ -139,68 +138,49 @@ class Guide:
             start += len(vocabulary.pieces[token])
         return tokens
 
-    def closing(self, state: State) -> list[int]:
-        """Few tokens that complete the text, without EOS."""
-        tokens = self._referee.close(state, self._close) if self._referee else self._close(state)
-        if tokens is None:
-            raise ValueError("this tokenizer's vocabulary cannot spell any text that satisfies the constraint")
-        return list(tokens)
+    def closing(self, state: State, most: int | None = None) -> list[int]:
+        """Few tokens that complete the text, without EOS. With `most`, only the first so many of them."""
+        if self.vocabulary.has_gaps:
+            tokens = self._close(without_memory(state))
+            text = b"".join(self.vocabulary.pieces[token] for token in tokens or ())
+            if tokens is not None and self.is_complete(self.automaton.read(state, text)):  # it repeats no item
+                return tokens[:most]
+        ending = self._without_repeats(state) or self._endings.best(without_memory(state))
+        if (tokens := self._endings.spell(ending, most)) is None:
+            raise ValueError(NO_ENDING)
+        return tokens
+
+    def can_close(self, state: State, n_tokens: int) -> bool:
+        """Whether `len(closing(state)) <= n_tokens`, in a time that does not grow with the closing."""
+        if self.vocabulary.has_gaps:
+            return len(self.closing(state)) <= n_tokens
+        special, threads = self._without_repeats(state), without_memory(state)
+        if (special or self._endings.shortest(threads)).length <= n_tokens:  # a token has at least one byte
+            return True
+        return self._endings.count(special or self._endings.best(threads)) <= n_tokens
+
+    def _without_repeats(self, state: State) -> Ending | None:
+        """The ending, if the grammar's shortest might repeat an item or a key. Otherwise None."""
+        if not state:
+            raise ValueError(NO_ENDING)
+        if self._guard is None or not self._guard.may_repeat(state):
+            return None
+        if (ending := self._guard.ending(state)) is None:
+            raise ValueError(NO_ENDING)
+        return ending
 
     def _close(self, state: State) -> list[int] | None:
-        if (tokens := self._closings.get(state)) is None:
-            tokens = self._spell_ending(state)
+        """A closing in a vocabulary with gaps, where longest match can get stuck."""
+        if (tokens := self._searched.get(state)) is None and state:
+            tokens = self._endings.spell(self._endings.best(state))
             if tokens is None:
                 tokens = self._search_ending(state)
             if tokens is not None:
-                self._closings.keep(state, tokens, len(tokens) + _size(state))
+                self._searched.keep(state, tokens, len(tokens) + size(state))
         return tokens
 
-    def _spell_ending(self, state: State) -> list[int] | None:
-        is_complete, edges = self.automaton.moves(state)
-        if is_complete:
-            return []
-        filler = self.vocabulary.filler
-        endings = {filler(members) + self._ending(thread) for members, target in edges for thread in target}
-        texts = heapq.nsmallest(64, endings, key=lambda text: (len(text), text))
-        # Fewest bytes is nearly fewest tokens. Among short texts, count: "positive" is one token and "n/a" three.
-        spellings = [self._spell(text) for i, text in enumerate(texts) if i == 0 or len(text) <= 24]
-        return min(filter(None, spellings), key=len, default=None)
-
-    def _spell(self, text: bytes) -> list[int] | None:
-        return self._spellings.get(text) or self._spellings.keep(text, self.vocabulary.spell(text), len(text) + 20)
-
-    def _ending(self, thread: Thread) -> bytes:
-        """The shortest text that finishes a thread."""
-        return b"".join([self._frame_ending(node, at) for node, at, _ in reversed(thread)])
-
-    def _frame_ending(self, node: Node, at: int) -> bytes:
-        if (known := self._endings.get((node, at))) is not None:
-            return known
-        text = bytearray()
-        stack: list[Frame] = [(node, at, math.inf)]  # if any way fits the room, the shortest does
-        while stack:
-            top, place, _ = frame = stack.pop()
-            if isinstance(top, Symbol):
-                text += self.vocabulary.filler(top.members)
-            elif isinstance(top, Text):
-                text.extend(top.symbols[place:])
-            elif isinstance(top, Repeat) and place > 1:
-                text += self._ending((enter(top.body),)) * place
-            else:
-                stack += [enter(self._choose(top))] if isinstance(top, Choice) else self.automaton.shortest_way(frame)
-        return self._endings.keep((node, at), bytes(text), len(text) + 100)
-
-    def _choose(self, node: Node) -> Node:
-        """Where the shortest options lead. A run of optional keys is a long chain of choices: follow it only once."""
-        chain = []
-        while isinstance(node, Choice):
-            chain.append(node)
-            node = self._chosen.get(node) or self.automaton.shortest_way(enter(node))[0][0]
-        self._chosen.update(dict.fromkeys(chain, node))
-        return node
-
     def _search_ending(self, state: State) -> list[int] | None:
-        """For a vocabulary with gaps: try token after token, breadth first, until the rest can be spelled."""
+        """Try token after token, breadth first, until the rest can be spelled."""
         paths: dict[State, list[int]] = {state: []}
         queue = deque([state])
         while queue and len(paths) < 1000:
@@ -210,12 +190,12 @@ class Guide:
                 target = states[numbers[token]]
                 if target and target not in paths:
                     paths[target] = [*paths[source], token]
-                    if (rest := self._spell_ending(target)) is not None:
+                    if (rest := self._endings.spell(self._endings.best(target))) is not None:
                         return paths[target] + rest
                     queue.append(target)
         return None
 
 
-def _size(state: State) -> int:
-    """Roughly what it costs to keep a state in a cache."""
-    return 10 + sum(map(len, state))
+def without_far_limits(horizon: int, node: Node, at: int, room: float) -> Frame:
+    """So that thousands of places in a long string share one mask."""
+    return (node, min(at, horizon), math.inf) if room > horizon else (node, at, room)

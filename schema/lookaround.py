@@ -16,10 +16,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from schema.automaton import Automaton, State, Thread, enter, partition, without_redundant
+from schema.automaton import Automaton, partition
 from schema.nodes import EVERY, NOTHING, Choice, Node, Repeat, Sequence, Spell, Symbol
 from schema.product import Product
 from schema.regex import MAX_GROUP_DEPTH, Regex, parse_regex
+from schema.stacks import DEAD, State, Thread, push
 
 MAX_WORK = 150_000  # steps to build the automaton
 MAX_LOOKS = 200
@@ -38,7 +39,7 @@ MULTILINE_MEANINGS = MEANINGS | {"AT_BEGINNING": r"(?<![^\n])", "AT_END": r"(?![
 
 Promises = frozenset[tuple[bool, "Ways"]]  # whether it must match, and what
 Ways = frozenset[tuple[State, Promises]]
-MATCHED: State = frozenset()  # in a way: its own pattern is through, and only its promises are left
+MATCHED = DEAD  # in a way: its own pattern is through, and only its promises are left
 ALWAYS: Ways = frozenset({(MATCHED, frozenset())})
 NEVER: Ways = frozenset()
 
@@ -175,7 +176,7 @@ class Builder:
     def start(self, node: Node, behind: Behind, is_ahead: bool) -> Ways:
         if self.automaton.lengths[node] == math.inf:
             return NEVER
-        return self.settle([(frozenset({(enter(node),)}), frozenset())], behind, is_ahead)
+        return self.settle([(push(node), frozenset())], behind, is_ahead)
 
     def step_behind(self, behind: Behind, symbol: int) -> Behind:
         after: Behind = ()
@@ -219,7 +220,9 @@ class Builder:
             threads_of[promises] += state
         if is_ahead and matched >= ALWAYS:
             return ALWAYS
-        return frozenset(matched | {(without_redundant(some), key) for key, some in threads_of.items() if some})
+        return frozenset(
+            matched | {(self.automaton.merger.merged(some), key) for key, some in threads_of.items() if some}
+        )
 
     def asked_by(self, i: int, behind: Behind) -> Ways:
         """What a look at this place asks of the rest of the text."""

@@ -9,8 +9,9 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from schema.automaton import DEAD, Automaton, State, partition
+from schema.automaton import Automaton, partition
 from schema.nodes import Junction, Node, Spell
+from schema.stacks import DEAD, State
 
 MAX_WORK = 120_000  # steps to build the automaton for one string
 

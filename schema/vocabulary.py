@@ -8,8 +8,9 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from schema.automaton import DEAD, Automaton, State
+from schema.automaton import Automaton
 from schema.cache import Cache
+from schema.stacks import DEAD, State
 
 MAX_MASK_THREADS = 150_000  # in all the new states that one mask needs, beyond those that the grammar's size explains
 
@@ -49,17 +50,21 @@ class Vocabulary:
             self.node_of_token[tokens] = self.n_nodes + edge_of_token
             self.n_nodes += len(edges)
 
+    def longest_match(self, text: bytes, start: int) -> int | None:
+        """The longest token that the text has at this place."""
+        for end in range(min(len(text), start + self.reach.get(text[start : start + 2], 1)), start, -1):
+            if (token := self.ids.get(text[start:end])) is not None:
+                return token
+        return None
+
     def spell(self, text: bytes) -> list[int] | None:
         """Tokens for the text, by longest match; None if that gets stuck."""
         tokens, start = [], 0
         while start < len(text):
-            end = min(len(text), start + self.reach.get(text[start : start + 2], 1))
-            while text[start:end] not in self.ids:
-                end -= 1
-                if end <= start:
-                    return None
-            tokens.append(self.ids[text[start:end]])
-            start = end
+            if (token := self.longest_match(text, start)) is None:
+                return None
+            tokens.append(token)
+            start += len(self.pieces[token])
         return tokens
 
     def filler(self, members: int) -> bytes:
@@ -95,7 +100,7 @@ class Table:
         if (number := self.numbers.get(state)) is None:
             number = self.numbers[state] = len(self.states)
             self.states.append(state)
-            self.size += 256 + 8 * sum(map(len, state))  # roughly, in words
+            self.size += 320 + 16 * len(state)  # roughly, in words
             if number == len(self.rows):
                 self.rows = np.concatenate([self.rows, np.full_like(self.rows, -1)])
         return number

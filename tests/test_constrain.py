@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from schema import Grammar, Guide, Repeat, from_choices, from_regex, from_schema
-from schema.automaton import DEAD
 from schema.cache import Cache
+from schema.stacks import DEAD
 
 CASES = [json.loads(line) for line in (Path(__file__).parent / "grammars.jsonl").read_bytes().splitlines()]
 BYTES = [bytes([byte]) for byte in range(256)]
