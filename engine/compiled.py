@@ -4,6 +4,7 @@ A compiled block is a second copy of the logic. So a block is left to PyTorch if
 or an edited forward, or if the two disagree on a probe.
 """
 
+import copy
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import partial
@@ -15,10 +16,22 @@ from torch import nn
 
 from engine import kernels
 from engine.changes import is_hooked, source_checksum
-from engine.packed import PackedLinear, packed_linear
+from engine.packed import PackedLinear, pack_floats, packed_linear
 from engine.paged import PAGE, Chunk
 from engine.quantize import QuantizedLinear
-from model import ACTIVATIONS, MLP, Attention, Block, Config, Rope, Transformer, WideRMSNorm, attend_causal, rope_tables
+from model import (
+    ACTIVATIONS,
+    MLP,
+    Attention,
+    Block,
+    Config,
+    MixtureOfExperts,
+    Rope,
+    Transformer,
+    WideRMSNorm,
+    attend_causal,
+    rope_tables,
+)
 from report import warn
 
 # The source that kernels.c and runner.py were written from. If you edit both sides alike, put the new numbers here.
@@ -33,11 +46,12 @@ KERNEL_ACTIVATIONS = {
     }.items()
     for name in names
 }
+NORMS = nn.RMSNorm, WideRMSNorm, nn.LayerNorm
 # From call to call, while a module lives: its fingerprint, and what was made of it then.
 MADE: WeakKeyDictionary[nn.Module, tuple[Hashable, Any]] = WeakKeyDictionary()
 
 
-class Unfit(Exception):
+class NotCompilable(Exception):
     """This module stays in Python."""
 
 
@@ -60,14 +74,14 @@ def warn_of_edit(part: str) -> None:
 
 
 def made_of(module: nn.Module, fingerprint: Hashable, make: Any) -> Any:
-    """make(), or None if the module is unfit; remembered for as long as the fingerprint stays the same."""
+    """make(), or None if that is NotCompilable; cached for as long as the fingerprint stays the same."""
     if any(map(is_hooked, module.modules())):
         return None
     stamp, made = MADE.get(module, (None, None))  # read once, as another thread's engine may be here too
     if stamp != fingerprint:
         made = None
         MADE.pop(module, None)  # first, to make room
-        with suppress(Unfit):
+        with suppress(NotCompilable):
             made = make()
         MADE[module] = fingerprint, made
     return made
@@ -75,7 +89,7 @@ def made_of(module: nn.Module, fingerprint: Hashable, make: Any) -> Any:
 
 def require(condition: object) -> None:
     if not condition:
-        raise Unfit
+        raise NotCompilable
 
 
 def is_plain(weight: object, *shape: int) -> bool:
@@ -92,14 +106,14 @@ def compile_linear(linear: nn.Module, inputs: int, outputs: int) -> kernels.Line
 
 
 def linear_in_c(packed: kernels.Linear, input: torch.Tensor) -> torch.Tensor:
-    """Stands in for nn.Linear.forward: (..., inputs) -> (..., outputs)."""
+    """Replaces nn.Linear.forward: (..., inputs) -> (..., outputs)."""
     y = kernels.run_linear(packed, input.reshape(-1, input.shape[-1]))
     return y.view(*input.shape[:-1], packed.outputs).to(input.dtype)
 
 
 def compile_norm(norm: Any, size: int) -> kernels.Norm:
     if norm is not None:
-        require(type(norm) in (nn.RMSNorm, WideRMSNorm, nn.LayerNorm))
+        require(type(norm) in NORMS)
         require(is_plain(norm.weight, size) and norm.eps is not None)
     return kernels.packed_norm(norm, size)
 
@@ -133,8 +147,22 @@ def compile_block(block: Any, config: Config, dtype: torch.dtype) -> kernels.Blo
     )
     if not agrees(compiled, block, config, dtype):
         warn("a compiled block does not give what its Python gives, so it runs in PyTorch, which is slower")
-        raise Unfit
+        raise NotCompilable
     return compiled
+
+
+def with_packed_linears(module: nn.Module) -> nn.Module:
+    """A copy of a block with experts, as a frozen model has it: it runs in Python, and its matrices in C."""
+    if type(module) is nn.Linear:
+        require(is_plain(module.weight, module.out_features, module.in_features) and module.weight.numel())
+        return PackedLinear(module, pack_floats([module.weight.detach()]))
+    require(type(module) in (Block, Attention, MLP, MixtureOfExperts, nn.ModuleList, *NORMS))
+    twin = copy.copy(module)
+    twin._modules = {
+        name: part if part is None or name == "router" else with_packed_linears(part)
+        for name, part in module._modules.items()
+    }
+    return twin
 
 
 def with_rope(block: kernels.Block, rope: Rope | None, n_positions: int, head_dim: int) -> kernels.Block:

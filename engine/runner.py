@@ -28,13 +28,14 @@ from engine.compiled import (
     linear_in_c,
     made_of,
     warn_of_edit,
+    with_packed_linears,
     with_rope,
 )
 from engine.memory import free_memory, to_device, uninitialised
 from engine.packed import PackedEmbedding
 from engine.paged import PAGE, Chunk, Layout
 from engine.quantize import QuantizedLinear
-from model import Transformer
+from model import MixtureOfExperts, Transformer
 from report import warn
 from row.callbacks import run_hook
 
@@ -63,6 +64,7 @@ class Runner:
         self.layout = self.choose_layout()
 
         self.blocks: list[kernels.Block | None] = []  # None for each that runs in Python; empty if the model does
+        self.python_blocks: list[nn.Module] = []  # what runs for each of those
         self.head: tuple[kernels.Norm, kernels.Linear] | None = None
         self.linears: dict[nn.Module, Callable[[Tensor], Tensor]] = {}  # a bridged model's, and what runs for each
         if type(model) is Transformer:
@@ -118,7 +120,12 @@ class Runner:
         model, C = self.model, self.model.config.width
         for block in model.blocks:
             stamp = known[id(block)], model.config
-            self.blocks.append(made_of(block, stamp, partial(compile_block, block, model.config, self.dtype)))
+            if type(getattr(block, "mlp", None)) is MixtureOfExperts:
+                self.blocks.append(None)
+                self.python_blocks.append(made_of(block, stamp, partial(with_packed_linears, block)) or block)
+            else:
+                self.blocks.append(made_of(block, stamp, partial(compile_block, block, model.config, self.dtype)))
+                self.python_blocks.append(block)
         outputs = getattr(model.head, "out_features", 0)
         head = made_of(model.head, known[id(model.head)], partial(compile_linear, model.head, C, outputs))
         norm = made_of(model.norm, known[id(model.norm)], partial(compile_norm, model.norm, C))
@@ -159,7 +166,7 @@ class Runner:
         c_selects = self.blocks[last] is not None and last not in self.hooked_layers  # the tokens that get logits
         for layer, stretch in self.stages:
             if stretch is None:
-                x = model.blocks[layer](x.to(dtype), ropes[layer], partial(kernels.run_attention, step))
+                x = self.python_blocks[layer](x.to(dtype), ropes[layer], partial(kernels.run_attention, step))
             else:
                 x = stretch.run(x, step, end_the_model=c_selects and layer == last)
             x = after_block(layer, x)

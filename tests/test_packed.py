@@ -65,7 +65,7 @@ def test_one_weight_of_24_digits_keeps_its_matrix_in_float32():
 def test_every_family_gives_the_bits_of_a_trainable_model(tmp_path, family):
     saved_in(torch.float32 if len(family) % 2 else torch.bfloat16, tmp_path, family)
     trainable, frozen = load(tmp_path), load(tmp_path, trainable=False)
-    assert bits(frozen) == bits(trainable) or family == "qwen3_moe"
+    assert bits(frozen) == bits(trainable)
     assert_close(frozen[0](IDS), trainable[0](IDS), atol=1e-4, rtol=1e-4)
     assert not any(parameter.requires_grad for parameter in frozen[0].parameters())
     assert all(Runner(frozen[0]).blocks) or family == "qwen3_moe"
