@@ -5,6 +5,7 @@ move into place; and if that is cut short, whoever opens the folder next complet
 """
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 from checkpoint.files import ADAPTER_CONFIG, PACKED_FILE, TEMPLATES, uninterrupted
 
-FINISHED = ".saved"
+FINISHED = ".nanobatch-saved"
 FIRST = "tokenizer.json"  # every save has one, and moves it first
 # What an earlier checkpoint in the folder may have left, and which would be read along with the new one.
 STALE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors", PACKED_FILE)
@@ -28,8 +29,8 @@ def replacing(folder: Path) -> Iterator[Path]:
         new = Path(scratch, "new")
         new.mkdir()
         yield new
-        for path in new.iterdir():
-            with path.open("rb+") as file:
+        for name in files_in(new):
+            with (new / name).open("rb+") as file:
                 os.fsync(file.fileno())  # or a power cut could leave the new names without their data
         with uninterrupted():
             os.replace(new, folder / FINISHED)
@@ -38,14 +39,19 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 def finish_saving(folder: Path) -> None:
     """Several ranks may be at this, so a file that has gone is no error."""
-    with suppress(FileNotFoundError):
-        names = sorted(os.listdir(folder / FINISHED), key=lambda name: name != FIRST)
-        if FIRST in names:  # nothing has moved yet, so all that is in the folder is old
-            for pattern in STALE_TOKENIZER + (() if ADAPTER_CONFIG in names else STALE_WEIGHTS):
-                for path in folder.glob(pattern):
-                    if path.name not in names:
-                        path.unlink(missing_ok=True)
-        for name in names:
-            with suppress(FileNotFoundError):
-                os.replace(folder / FINISHED / name, folder / name)
-        (folder / FINISHED).rmdir()
+    finished = folder / FINISHED
+    names = sorted(files_in(finished), key=lambda name: name != FIRST)
+    if FIRST in names:  # nothing has moved yet, so all that is in the folder is old
+        for pattern in STALE_TOKENIZER + (() if ADAPTER_CONFIG in names else STALE_WEIGHTS):
+            for path in folder.glob(pattern):
+                if path.name not in names:
+                    path.unlink(missing_ok=True)
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)  # PEFT saves further adapters in folders of their own
+        with suppress(FileNotFoundError):
+            os.replace(finished / name, folder / name)
+    shutil.rmtree(finished, ignore_errors=True)
+
+
+def files_in(folder: Path) -> list[str]:
+    return [os.path.relpath(Path(parent, name), folder) for parent, _, names in os.walk(folder) for name in names]

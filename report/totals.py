@@ -1,6 +1,7 @@
 """How far a job has come: its totals, a progress bar and the closing summary."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
@@ -52,14 +53,34 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+class Clock(threading.local):
+    """It stands still while this thread compiles or packs, so that a short job's tok/s says how fast it generates."""
+
+    lost = 0.0  # seconds
+
+    def now(self) -> float:
+        return time.perf_counter() - self.lost
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began = self.now()
+        try:
+            yield
+        finally:
+            self.lost = time.perf_counter() - began
+
+
+CLOCK = Clock()
+
+
 @contextmanager
 def progress(total: int | None, seed: int | None, quiet: bool = False) -> Iterator[Callable[[list[Result]], None]]:
     """Gives a function to call with each prompt's results. Draws a bar on a terminal, and ends with a summary."""
-    stats, began = Stats(), time.perf_counter()
+    stats, began = Stats(), CLOCK.now()
 
     def tick(results: list[Result]) -> None:
         stats.count(results)
-        stats.seconds = time.perf_counter() - began
+        stats.seconds = CLOCK.now() - began
         bar.set_postfix_str(f"{stats.tokens_per_second:.0f} tok/s", refresh=False)
         bar.update()
 

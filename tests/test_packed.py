@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -18,6 +19,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import library.loading
+import report.totals
 from checkpoint import Weights, find_checkpoint
 from engine.kernels import FLOAT16, FLOAT32
 from engine.packed import PackedLinear, pack_floats
@@ -174,3 +176,15 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_read(tmp_path, monkeypa
     monkeypatch.setattr(library.loading, "free_host_memory", lambda: 2**30)
     with pytest.raises(OSError, match=r"in int8.* try quantize int4, or a smaller model"):
         load(tmp_path, quantize="int8")
+
+
+def test_the_summary_leaves_out_compiling_and_packing(monkeypatch, capsys):
+    now = 0.0
+    monkeypatch.setattr(report.totals, "time", SimpleNamespace(perf_counter=lambda: now))
+    monkeypatch.setattr(report.totals.CLOCK, "lost", 0.0)
+    with report.progress(1, None) as tick:
+        with report.totals.CLOCK.paused(), report.totals.CLOCK.paused():
+            now += 50
+        now += 2
+        tick([])
+    assert "in 2.0 s" in capsys.readouterr().err
