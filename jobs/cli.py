@@ -45,7 +45,7 @@ def run_job(flags: Namespace, start: Start) -> int:
         return 0
     if rank.of > 1 and (flags.output is None or flags.prompts == "-"):
         raise ValueError("several ranks cannot share stdin or stdout; give them a file in --prompts and in --output")
-    if defaults.constraint in COMPILERS:  # a slip in it should not cost the wait for a large model
+    if defaults.constraint in COMPILERS:  # report a bad constraint before the model loads
         COMPILERS[defaults.constraint](getattr(defaults, defaults.constraint))
     with open_prompts(flags.prompts, flags.prompt, flags.format, flags.template, flags.sheet, flags.limit) as prompts:
         if defaults.rank_choices and not defaults.choices and "choices" not in prompts.keys and not prompts.batch:

@@ -107,14 +107,14 @@ def settings_of(job: Job) -> Json:
     if is_python_type(kind := job.defaults.json_schema):
         options["json_schema"] = {"class": flags.json_schema.rpartition(":")[2], "schema": json_schema_of(kind)}
     return {
-        "seed": flags.seed,
-        "model": checkpoint_identity(flags.model),
+        "seed": flags.seed,  # if None, the journal gets the one that is drawn
+        "model": checkpoint_identity(flags.model),  # a Hub name, or a folder's fingerprint
         "model_name": flags.model,  # for people, as a folder may move
         "revision": flags.revision,
         "adapter": flags.adapter and checkpoint_identity(flags.adapter),
         "dtype": flags.dtype,
         "quantize": flags.quantize,
-        "template": flags.template,
+        "template": flags.template,  # its text, not its file's name
         "options": options,
         "preset": job.preset if job.prompts.batch else [],
         "limit": flags.limit,

@@ -1,4 +1,4 @@
-"""The command's words on stderr: notes, warnings, and why it stopped, with the way on. Each is one line."""
+"""The command's words on stderr: notes, warnings, and why it stopped, with what to do next. Each is one line."""
 
 import errno
 import re
@@ -26,7 +26,7 @@ def printable(text: str) -> str:
 
 
 def exit_status(command: Callable[[], int]) -> int:
-    """Run it. A fault that the user can mend is one line on stderr, never a traceback."""
+    """Run it. A fault that the user can fix is one line on stderr, never a traceback."""
     signals: list[int] = []
     try:
         with one_line_warnings(), interruptible(signals):
@@ -34,7 +34,7 @@ def exit_status(command: Callable[[], int]) -> int:
     except SystemExit as exit:  # after --help
         return int(exit.code or 0)
     except BaseException as error:
-        if signals or isinstance(error, KeyboardInterrupt):  # a library that Ctrl-C strikes may raise anything
+        if signals or isinstance(error, KeyboardInterrupt):  # an interrupted library may raise anything
             status, cause = 128 + (signals[0] if signals else signal.SIGINT), "interrupted"
         elif isinstance(error, BrokenPipeError):
             status, cause = 141, "stopped, because the reader of the results closed the pipe"
@@ -94,7 +94,7 @@ def interruptible(signals: list[int]) -> Iterator[None]:
     def send_again(dropped: "sys.UnraisableHookArgs") -> None:
         """Python drops what is raised in a finaliser or a weak reference's callback, and the job would go on."""
         if signals and dropped.exc_type is KeyboardInterrupt:
-            later = threading.Timer(0.1, signal.raise_signal, [signals[-1]])  # at once, it would strike this hook
+            later = threading.Timer(0.1, signal.raise_signal, [signals[-1]])  # or it would be raised in this hook
             stack.callback(later.cancel)
             later.start()
         else:

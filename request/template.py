@@ -1,4 +1,4 @@
-"""A prompt with holes, such as "Translate {Text} into {language}:", filled from each row."""
+"""A prompt with placeholders (holes), such as "Translate {Text} into {language}:", filled from each row."""
 
 import json
 import math

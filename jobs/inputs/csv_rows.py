@@ -85,7 +85,7 @@ def split_rows(lines: Iterator[Record], separator: str) -> Iterator[Record]:
 def parse(lines: Iterator[Record], separator: str) -> Iterator[tuple[list[Record], list[str] | None]]:
     """Each row's lines, of which a cell in quotes may take several, and its cells; None if a quote is left open."""
     csv.field_size_limit(MAX_RECORD)
-    again: deque[Record] = deque()  # lines that an open quote swallowed, and that deserve a reading of their own
+    again: deque[Record] = deque()  # lines after an unclosed quote, to be parsed again as rows
     read_again = 0
 
     def feed(taken: list[Record]) -> Iterator[str]:

@@ -122,7 +122,7 @@ def read_whole(path: str) -> str:
 
 
 def read_lines(file: IO[str], refuse_nul: bool = True) -> Iterator[Record]:
-    """Every line with its line end, blank ones too. A NUL condemns the file, as its other lines may only seem text."""
+    """Every line with its line end, blank ones too. One NUL refuses the whole file, which is probably binary."""
     for number in count(1):
         text = file.readline(MAX_RECORD + 1)
         if not text:

@@ -45,7 +45,7 @@ def read_json_array(file: IO[str]) -> Iterator[Record]:
     skip(0)
     skip(len("["))
     while not text.startswith("]", at):
-        if len(text) - at < 1024:  # the first half of a number would pass for a whole one
+        if len(text) - at < 1024:  # the first half of a number would parse as a whole one
             read_on(4096)
         try:
             value, end = decoder.raw_decode(text, at)

@@ -5,7 +5,16 @@
     out.jsonl                                 all journals merged in order, once every prompt is in one
     out.jsonl.job.json                        their header, which is kept when they go
 
-docs/jobs.md defines the format. Journals of every released version must stay readable.
+Version 1 of the format, which every later release must read (tests/journal_v1*), is UTF-8 JSON Lines:
+
+- The header has `format` and `version`, the keys of `settings_of` in job.py, the number of `rows`, and in `prompts`
+  the `rows_digest` of their hashes. A setting or an option that is absent is newer than the journal, and had its
+  default. `output_format` is absent only in those of version 0.1.
+- Each further line has a row's `index`, its `row_hash` in hex as `hash`, and its lines of the output as `results`.
+  It counts only if it ends in a newline, parses, and has its row's hash. Of two for one row, the first counts, in
+  order of file name.
+
+Other files in the folder serve the running job only.
 """
 
 import filecmp

@@ -1,6 +1,6 @@
 """How the processes of one job (torchrun's ranks) work together, through a folder that all of them can see.
 
-They meet once, before the work, and nobody waits after that: whoever finishes last does what is left.
+They synchronise once, before the work, and nobody waits after that: the last to finish merges the journals.
 A job without torchrun is rank 0 of 1, and takes the same path.
 """
 
@@ -63,8 +63,8 @@ def lock(folder: Path, first: bool) -> IO[bytes]:
 def meet(folder: Path, rank: Rank, header: bytes) -> Path:
     """Get a new journal that begins with rank 0's header.
 
-    A rank asks with an empty file of a random name, and rank 0 answers by making that file a journal.
-    So nothing that an earlier run left behind can pass for an answer.
+    This is a rendezvous through files: each rank creates an empty one with a random name, and rank 0 writes the
+    header into it. So no file of an earlier run can be mistaken for this run's.
     """
     asking = folder / f"rank{rank.number}-{secrets.token_hex(4)}.waiting"
     journal = asking.with_suffix(".jsonl")
@@ -75,7 +75,7 @@ def meet(folder: Path, rank: Rank, header: bytes) -> Path:
             if journal.exists():
                 break
             folder.mkdir(exist_ok=True)
-            asking.touch()  # again and again, as rank 0 begins by clearing away old questions
+            asking.touch()  # each time, as rank 0 begins by removing such files
     finally:
         asking.unlink(missing_ok=True)
         with suppress(OSError):
@@ -111,7 +111,7 @@ def wait_for(whom: str) -> Iterator[None]:
 
 
 def leave(journal: Path) -> bool:
-    """Sign off, and learn whether this rank is the last. Only an empty folder can be removed, and only once."""
+    """Mark this rank as finished, and say if it is the last. Only an empty folder can be removed, and only once."""
     running = journal.parent / "running"
     (running / journal.stem).unlink()
     with suppress(OSError):

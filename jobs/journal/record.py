@@ -1,4 +1,7 @@
-"""What made an output: the header of its journals, which is kept as OUT.job.json once the job has finished."""
+"""What made an output: the header of its journals, which is kept as OUT.job.json once the job has finished.
+
+Version 1 (tests/job_v1) adds `nanobatch`, the release, and in `retries` the same settings for each --retry.
+"""
 
 import json
 import os
