@@ -15,10 +15,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-ifeq ($(shell uname -m),x86_64)
-	for cpu in haswell cascadelake; do \
-	  $(CC) -O2 -march=$$cpu -Wall -Wextra -Werror -shared -fPIC engine/*.c -o /dev/null || exit 1; done
-endif
+	.ci/compile
 
 bench: .venv/installed-bench
 	$(BIN)/python bench/table.py

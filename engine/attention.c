@@ -7,14 +7,8 @@
 
 #include "kernels.h"
 
-#ifndef SP_
-#define SP_ 4
-#endif
-#ifndef MQ_
-#define MQ_ 48
-#endif
-enum { SPAN_PAGES = SP_, SPAN = SPAN_PAGES * PAGE };
-enum { MOST_QUERIES = MQ_ };  // in a pass: a page that was fetched for one of them serves all
+enum { SPAN_PAGES = 8, SPAN = SPAN_PAGES * PAGE };
+enum { MOST_QUERIES = 48 };  // in a pass: a page that was fetched for one of them serves all
 
 INLINE int64_t sheet_bytes(const Step *s) { return (int64_t)PAGE * s->D * (s->half ? 2 : 4); }
 
@@ -77,7 +71,8 @@ typedef struct {
 } Visit;
 
 // All that the queries read in the span from `start` on. Returns how many visits that takes.
-static int32_t plan_visits(const Step *s, int32_t layer, int32_t g, const Query *queries, int32_t n, int32_t start, Visit *visits) {
+static int32_t plan_visits(const Step *s, int32_t layer, int32_t g, const Query *queries, int32_t n, int32_t start,
+                           Visit *visits) {
     int32_t count = 0;
     for (int32_t at = start; at < start + SPAN; at += PAGE) {
         Visit *open = NULL;
@@ -96,6 +91,12 @@ static int32_t plan_visits(const Step *s, int32_t layer, int32_t g, const Query 
         }
     }
     return count;
+}
+
+// The keys that will be read first from position `start` on, to prefetch them. Some query must reach that far.
+static const char *first_keys(const Step *s, int32_t layer, int32_t g, const Query *query, int32_t start) {
+    while (query->last < start) query++;
+    return page_of(s, layer, g, query->token, MAX(query->first, start) / PAGE) + sheet_bytes(s);
 }
 
 // One query's scores in a span become e^(score - best), and 0 where it does not see. If the best score has risen, what
@@ -126,7 +127,8 @@ static void softmax_span(Query *query, int32_t start, float *scores, float *y, i
 }
 
 // One pass, for n queries of KV head g, which G query heads share. Query i of that head is head i % G of token i / G.
-static void attend_pass(const Block *b, const Step *s, const float *qkv, int32_t g, int64_t first_query, int32_t n, float *mixed) {
+static void attend_pass(const Block *b, const Step *s, const float *qkv, int32_t g, int64_t first_query, int32_t n,
+                        float *mixed) {
     int64_t D = s->D, wide = PARTS(D, PANEL) * PANEL;
     int32_t G = s->H / s->KV, kind = s->half ? FLOAT16 : FLOAT32, first = INT32_MAX, last = 0;
     Query queries[MOST_QUERIES];
@@ -161,10 +163,7 @@ static void attend_pass(const Block *b, const Step *s, const float *qkv, int32_t
         for (int32_t i = 0; i < n; i++) softmax_span(queries + i, start, scores + i * SPAN, y + i * wide, D);
 
         // y += scores @ values. Unwritten slots are left out, as they may hold NaN. Channels past D are never read.
-        const Query *going_on = queries;
-        while (going_on->last < MIN(start + SPAN, last)) going_on++;
-        int32_t next_page = MAX(going_on->first, MIN(start + SPAN, last)) / PAGE;
-        const char *next_keys = page_of(s, b->layer, g, going_on->token, next_page) + sheet_bytes(s);
+        const char *next_keys = first_keys(s, b->layer, g, queries, MIN(start + SPAN, last));
         for (const Visit *visit = visits; visit < visits + count; visit++)
             for (int64_t d = 0; d < D; d += PANEL)
                 multiply_panel(&(Product){
@@ -177,7 +176,8 @@ static void attend_pass(const Block *b, const Step *s, const float *qkv, int32_t
     }
 
     for (int32_t i = 0; i < n; i++) {
-        float *out = mixed + ((int64_t)queries[i].token * s->H + queries[i].head) * D, share = 1 / total(queries[i].sum);
+        float *out = mixed + ((int64_t)queries[i].token * s->H + queries[i].head) * D;
+        float share = 1 / total(queries[i].sum);
         for (int64_t d = 0; d < D; d += LANES) store(out + d, load(y + i * wide + d, LANES) * share, D - d);
     }
 }
@@ -185,8 +185,8 @@ static void attend_pass(const Block *b, const Step *s, const float *qkv, int32_t
 // mixed (N, H, D) = what each query of the first N tokens finds in the pages of its row.
 void attend(const Block *b, const Step *s, const float *qkv, int32_t N, float *mixed, const Thread *me) {
     int64_t G = s->H / s->KV, queries = N * G;  // of each KV head
-    // A pass takes whole tokens if it can, and few enough that all threads get several passes. q and y are on the stack.
-    int64_t most = MIN(MOST_QUERIES, MAX(ROWS, 8192 / s->D));
+    int64_t most = MIN(MOST_QUERIES, MAX(ROWS, 8192 / s->D));  // as q and y are on the stack
+    // A pass takes whole tokens if it can, and few enough that each thread gets several passes.
     int64_t tokens = MAX(1, MIN(most / G, (int64_t)N * s->KV / (4 * me->n_shares)));
     int64_t size = MIN(most, tokens * G), passes = PARTS(queries, size);
     for (int64_t item; (item = next_item(me)) < s->KV * passes;) {

@@ -40,8 +40,10 @@ def library() -> ctypes.CDLL | None:
     return None
 
 
-def cpu_flag() -> str:
-    """Use all that this CPU can do."""
+def cpu_flag(chosen: str) -> str:
+    """Use all that this CPU can do, unless the user's own flags name one."""
+    if "-march=" in chosen or "-mcpu=" in chosen:
+        return ""
     if platform.machine().lower() not in ("arm64", "aarch64"):
         return "-march=native"
     # Apple's compiler aims at the M1 by itself, and its older releases refuse "native".
@@ -49,7 +51,8 @@ def cpu_flag() -> str:
 
 
 def build(more_flags: str) -> ctypes.CDLL:
-    command = shlex.split(f"{os.environ.get('CC') or 'cc'} {FLAGS} {cpu_flag()} {more_flags}")
+    compiler = os.environ.get("CC") or "cc"
+    command = shlex.split(f"{compiler} {FLAGS} {cpu_flag(compiler + more_flags)} {more_flags}")
 
     def run(*arguments: str | Path) -> str:
         done = subprocess.run([*command, *arguments], input="", capture_output=True, errors="replace", check=True)

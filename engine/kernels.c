@@ -6,8 +6,8 @@
 //     multiply   linear.c      the linear layer, its bias and the residual
 //     attend     attention.c   attention, straight from the pages of the KV cache
 //
-// tiles.c does all their multiplying, in the vectors of vectors.h. Every sum runs in one fixed order, so a token's result
-// is the same to the bit in any batch, on any number of threads and on any CPU.
+// tiles.c does all their multiplying, in the vectors of vectors.h. Every sum runs in one fixed order, so a token's
+// result is the same to the bit in any batch, on any number of threads and on any CPU.
 
 #include "kernels.h"
 

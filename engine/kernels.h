@@ -49,7 +49,7 @@ typedef struct {  // buffers for what passes between the stages
     int32_t threads;
     float *inputs;  // (N, stride), of the next linear layer
     int8_t *codes;  // the same, quantised...
-    int32_t *offsets;  // ...with what the sums start from, (N, stride / HALF_GROUP)
+    int32_t *offsets;  // ...with what the sums start from, (N, stride / SMALL_RUN)
     float *steps, *common;  // ...and (N,) what to multiply the sums by, and to add
     float *qkv, *mixed, *hidden;  // (N, ...)
 } Work;
@@ -70,7 +70,8 @@ enum { ROWS = REGISTERS * 3 / 8 };  // the most in a tile: at two vectors each, 
 
 // Of the first K inputs of a panel.
 INLINE int64_t bytes_of(int32_t kind, int64_t K) {
-    return kind == INT4 ? K / GROUP * PANEL * (2 + HALF_GROUP) : K * PANEL * (kind == INT8 ? 1 : kind == FLOAT16 ? 2 : 4);
+    if (kind == INT4) return K / GROUP * PANEL * (2 + HALF_GROUP);
+    return K * PANEL * (kind == INT8 ? 1 : kind == FLOAT16 ? 2 : 4);
 }
 
 #pragma GCC visibility push(hidden)  // or a `multiply` in some other library of the process could be called instead

@@ -63,17 +63,25 @@ static void quantise(const Linear *linear, float *x, int64_t n, const Work *work
     work->common[n] = total(common);
 
     int8_t *codes = work->codes + n * stride_of(linear);
-    for (int64_t i = 0; i < groups * GROUP; i += LANES) store_bytes(codes + i, rounded(load(x + i, LANES) * (1 / step)));
+    for (int64_t i = 0; i < groups * GROUP; i += LANES)
+        store_bytes(codes + i, rounded(load(x + i, LANES) * (1 / step)));
 
     // Each weight is stored with 64 added. The offsets take that out of the sums again.
-    int32_t *offsets = work->offsets + n * stride_of(linear) / HALF_GROUP, whole_row = 0;
-    for (int64_t g = 0; g < groups; g++) {
-        int16_t sum = 0;
-        for (int32_t i = 0; i < GROUP; i++) sum += codes[g * GROUP + i];
-        offsets[2 * g] = -64 * sum;
-        whole_row += -64 * sum;
+    int32_t *offsets = work->offsets + n * stride_of(linear) / SMALL_RUN;
+    if (linear->kind == INT8) {
+        int32_t sum = 0;
+        for (int64_t i = 0; i < groups * GROUP; i++) sum += codes[i];
+        offsets[0] = -64 * sum;
+        return;
     }
-    if (linear->kind == INT8) offsets[0] = whole_row;
+    for (int64_t run = 0; run < groups * GROUP / SMALL_RUN; run++) {
+        int8_t negated[SMALL_RUN];
+        for (int32_t i = 0; i < SMALL_RUN; i++) negated[i] = -codes[run * SMALL_RUN + i];
+        ivec sum = all_ints(0);
+        UNROLLED for (int32_t i = 0; i < SMALL_RUN; i += 4)
+            sum = dot_small(sum, all_ints(0x40404040), load_four(negated + i));
+        offsets[run] = sum[0];
+    }
 }
 
 // Floats on their way to being codes are soon done with, so a thread keeps using its first row for them.
@@ -111,19 +119,14 @@ void prepare_activated(const Block *b, const float *x, int32_t N, const Work *wo
 
 // --------------------------------------------------------------------------------------------------------- multiply
 
-#ifndef BAND_
-#define BAND_ 96
-#endif
-#ifndef SLICE_
-#define SLICE_ 16384
-#endif
-enum { BAND = BAND_ };  // rows that are multiplied in one pass over the weights
-enum { SLICE_BYTES = SLICE_ };  // of a panel at a time, so that all tiles of a band find them in the L1 cache
+enum { BAND = 96 };  // rows that are multiplied in one pass over the weights
+enum { SLICE_BYTES = 16384 };  // of a panel at a time, so that all tiles of a band find them in the L1 cache
 
 INLINE Range my_panels(const Linear *linear, const Thread *me) { return my_part(me, PARTS(linear->outputs, PANEL)); }
 
 // sums (rows, PANEL) = these rows of the inputs times one panel. `coming` is the panel that will be needed next.
-static void sum_panel(const Linear *linear, Range rows, const char *panel, const char *coming, float *sums, const Work *work) {
+static void sum_panel(const Linear *linear, Range rows, const char *panel, const char *coming, float *sums,
+                      const Work *work) {
     int64_t quantised = linear->kind >= INT8, stride = stride_of(linear);
     int64_t K = quantised ? stride - GROUP : linear->inputs;
     int64_t slices = PARTS(linear->panel_bytes, SLICE_BYTES), slice = PARTS(K, slices * GROUP) * GROUP;
@@ -134,7 +137,7 @@ static void sum_panel(const Linear *linear, Range rows, const char *panel, const
         product.K = MIN(slice, K - k);
         product.add_to_y = k > 0;
         product.x = quantised ? (void *)(work->codes + first) : work->inputs + first;
-        product.offsets = work->offsets + first / HALF_GROUP;
+        product.offsets = work->offsets + first / SMALL_RUN;
         product.w = panel + bytes_of(linear->kind, k);
         product.ahead = k + slice < K ? panel + bytes_of(linear->kind, k + slice) : coming;
         multiply_panel(&product);
@@ -149,7 +152,7 @@ static void finish_panel(const Linear *linear, Range rows, int64_t p, const floa
         UNROLLED for (int32_t v = 0; v < PANEL / LANES; v++) {
             int64_t column = p * PANEL + v * LANES, left = outputs - column;
             vec sum = load(sums + v * LANES, LANES), bias = load(linear->bias + column, left);
-            if (kind == INT8) sum = as_floats((ivec)sum + work->offsets[n * stride / HALF_GROUP]);
+            if (kind == INT8) sum = as_floats((ivec)sum + work->offsets[n * stride / SMALL_RUN]);
             if (kind >= INT8) sum *= work->steps[n], bias += work->common[n];
             sum = fused(sum, load(linear->scales + column, left), bias);
             float *out = y + n * outputs + column;

@@ -39,22 +39,26 @@ INLINE ivec look_up(ivec table, ivec codes) { return (ivec)vqtbl1q_u8((uint8x16_
 // Both multiply by one lane of a register. Given intrinsics, compilers first copy x to all lanes, which takes as long
 // as a multiplication, and load so far ahead that the sums no longer fit the registers.
 
-INLINE vec add_product(vec sum, vec w, const float *x) {
-    __asm__ volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(w), "w"(*x));
+INLINE vec add_product(vec sum, vec w, float x) {
+    __asm__ volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(w), "w"(x));
     return sum;
 }
 
+typedef float Four;  // bytes, in a type that is loaded straight into a vector register
+
 // sdot takes both sides as signed, and w's bytes are below 128.
-INLINE ivec dot_bytes(ivec sum, ivec w, const int8_t *x) {
-    float four;  // only as a way into a vector register
-    memcpy(&four, x, 4);
+INLINE ivec dot_bytes(ivec sum, ivec w, Four x) {
 #if defined(__ARM_FEATURE_DOTPROD)
-    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(w), "w"(four));
+    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(w), "w"(x));
 #else  // sixteen products in 16 bits, added in pairs, and those in pairs again
-    int8x16_t weights = (int8x16_t)w, codes = (int8x16_t)all(four);
+    int8x16_t weights = (int8x16_t)w, codes = (int8x16_t)all(x);
     int16x8_t low = vmull_s8(vget_low_s8(weights), vget_low_s8(codes)), high = vmull_high_s8(weights, codes);
     sum = vpadalq_s16(sum, vpaddq_s16(low, high));
     __asm__ volatile("" : "+w"(sum));
 #endif
     return sum;
 }
+
+enum { SMALL_RUN = 32 };
+INLINE ivec dot_small(ivec sum, ivec w, Four x) { return dot_bytes(sum, w, x); }
+INLINE ivec small_total(ivec sum) { return sum; }

@@ -12,18 +12,24 @@
 #define EACH_VECTOR UNROLLED for (int32_t v = 0; v < width; v++)
 enum { WIDEST = PANEL / LANES };
 
+// The same pointer, but the compiler cannot tell. Otherwise it works out every address of a loop in advance, and runs
+// out of registers.
+INLINE const char *opaque(const char *p) {
+    __asm__ volatile("" : "+r"(p));
+    return p;
+}
+
 // Memory is slow, so each tile prefetches its share of what comes next: `pace` bytes for every 64 of the panel.
 typedef struct { const char *at; int64_t pace; } Ahead;
 
 INLINE void prefetch(Ahead *ahead, int64_t panel_bytes) {
-    const char *end = ahead->at + panel_bytes / 64 * ahead->pace;
-#pragma GCC unroll 1
-    for (const char *line = ahead->at; line < end; line += 64) __builtin_prefetch(line, 0, 2);
-    ahead->at = end;
+    const char *line = ahead->at;
+    ahead->at = opaque(line + panel_bytes / 64 * ahead->pace);
+    do __builtin_prefetch(line, 0, 2);
+    while ((line = opaque(line + 64)) < ahead->at);
 }
 
-// Pointers into the rows of x. The empty asm hides how they are related: a compiler that knows keeps an offset for each
-// row and each k, and runs out of registers.
+// Pointers into the rows of x.
 typedef struct { const char *at[ROWS / ROWS_PER_POINTER]; int64_t stride; } Rows;
 #define EACH_POINTER UNROLLED for (int32_t i = 0; i < PARTS(rows, ROWS_PER_POINTER); i++)
 
@@ -34,18 +40,25 @@ INLINE Rows rows_of(const char *x, int32_t rows, int64_t stride) {
 }
 
 INLINE void advance(Rows *x, int32_t rows, int64_t bytes) {
-    EACH_POINTER __asm__("" : "=r"(x->at[i]) : "0"(x->at[i] + bytes));
+    EACH_POINTER x->at[i] = opaque(x->at[i] + bytes);
+    if (ROWS_PER_POINTER > 1) __asm__ volatile("" : "+r"(x->stride));
 }
 
-INLINE const void *row(const Rows *x, int32_t r) { return x->at[r / ROWS_PER_POINTER] + r % ROWS_PER_POINTER * x->stride; }
+INLINE const int8_t *row(const Rows *x, int32_t r) {
+    return (const int8_t *)x->at[r / ROWS_PER_POINTER] + r % ROWS_PER_POINTER * x->stride;
+}
 
 // The next n inputs of a float tile.
-INLINE void float_steps(int32_t rows, int32_t width, int32_t kind, int32_t n, vec sum[ROWS][WIDEST], Rows *x, Product *t) {
+INLINE void float_steps(int32_t rows, int32_t width, int32_t kind, int32_t n, vec sum[ROWS][WIDEST], Rows *x,
+                        Product *t) {
     int64_t size = kind == FLOAT16 ? 2 : 4;
-    UNROLLED for (int32_t k = 0; k < n; k++, t->w += t->w_stride * size) {
+    UNROLLED for (int32_t k = 0; k < n; k++, t->w = opaque(t->w + t->w_stride * size)) {
         vec w[WIDEST];
         EACH_VECTOR w[v] = kind == FLOAT16 ? widen(t->w + v * LANES * size) : (vec)load_bits(t->w + v * LANES * size);
-        EACH_ROW EACH_VECTOR sum[r][v] = add_product(sum[r][v], w[v], (const float *)row(x, r) + k);
+        EACH_ROW {
+            float input = ((const float *)row(x, r))[k];
+            EACH_VECTOR sum[r][v] = add_product(sum[r][v], w[v], input);
+        }
     }
     advance(x, rows, n * sizeof(float));
 }
@@ -77,34 +90,46 @@ INLINE void int8_tile(int32_t rows, int32_t width, int64_t column, Product t, Ah
         prefetch(ahead, GROUP * PANEL);
         UNROLLED for (int32_t k = 0; k < GROUP; k += 4, at += PANEL * 4) {
             EACH_VECTOR w[v] = load_bits(at + v * LANES * 4);
-            EACH_ROW EACH_VECTOR sum[r][v] = dot_bytes(sum[r][v], w[v], (const int8_t *)row(&x, r) + k);
+            EACH_ROW {
+                Four inputs = load_four(row(&x, r) + k);
+                EACH_VECTOR sum[r][v] = dot_bytes(sum[r][v], w[v], inputs);
+            }
         }
     }
     EACH_ROW EACH_VECTOR store_bits(t.y + r * PANEL + v * LANES, sum[r][v]);
 }
 
 // For each group the panel has PANEL float16 scales, then (4, PANEL, 4) bytes: inputs 0-15 in their low halves, and
-// 16-31 in their high ones. A code picks one of sixteen levels, which are weights as int8_tile has them.
+// 16-31 in their high ones. A code picks one of sixteen levels, which are weights within +-32, plus 64.
 INLINE void int4_tile(int32_t rows, int32_t width, int64_t column, Product t, Ahead *ahead) {
     Rows x = rows_of(t.x, rows, t.x_stride);
     ivec levels = byte_table(t.levels);
     if (!t.add_to_y) EACH_ROW EACH_VECTOR store(t.y + r * PANEL + v * LANES, all(0), LANES);
-    for (const char *at = t.w; t.K; t.K -= GROUP, at += PANEL * (2 + HALF_GROUP), t.offsets += 2) {
-        ivec sum[ROWS][WIDEST], w[WIDEST];
+    int64_t offsets_stride = t.x_stride / SMALL_RUN;
+    for (const char *at = t.w; t.K; t.K -= GROUP, at += PANEL * (2 + HALF_GROUP)) {
+        ivec sum[ROWS][WIDEST], whole[ROWS][WIDEST], w[WIDEST];
         prefetch(ahead, PANEL * (2 + HALF_GROUP));
-        EACH_ROW EACH_VECTOR sum[r][v] = all_ints(t.offsets[r * (t.x_stride / HALF_GROUP)]);
-        UNROLLED for (int32_t k = 0; k < GROUP; k += 4, advance(&x, rows, 4)) {
-            EACH_VECTOR {
-                ivec pairs = load_bits(at + PANEL * (2 + k % 16) + (column + v * LANES) * 4);
-                w[v] = look_up(levels, (k < 16 ? pairs : pairs >> 4) & 0x0f0f0f0f);
+        UNROLLED for (int32_t from = 0; from < GROUP; from += SMALL_RUN, t.offsets++) {
+            EACH_ROW EACH_VECTOR sum[r][v] = all_ints(t.offsets[r * offsets_stride]);
+            UNROLLED for (int32_t k = from; k < from + SMALL_RUN; k += 4) {
+                at = opaque(at);
+                EACH_VECTOR {
+                    ivec pairs = load_bits(at + PANEL * (2 + k % 16) + (column + v * LANES) * 4);
+                    w[v] = look_up(levels, (k < 16 ? pairs : pairs >> 4) & 0x0f0f0f0f);
+                }
+                EACH_ROW {
+                    Four inputs = load_four(row(&x, r) + k);
+                    EACH_VECTOR sum[r][v] = dot_small(sum[r][v], w[v], inputs);
+                }
             }
-            EACH_ROW EACH_VECTOR sum[r][v] = dot_bytes(sum[r][v], w[v], row(&x, r));
+            EACH_ROW EACH_VECTOR whole[r][v] = from ? whole[r][v] + small_total(sum[r][v]) : small_total(sum[r][v]);
         }
+        advance(&x, rows, GROUP);
         EACH_VECTOR {
             vec scales = widen(at + (column + v * LANES) * 2);
             EACH_ROW {
                 float *y = t.y + r * PANEL + v * LANES;
-                store(y, fused(as_floats(sum[r][v]), scales, load(y, LANES)), LANES);
+                store(y, fused(as_floats(whole[r][v]), scales, load(y, LANES)), LANES);
             }
         }
     }
@@ -112,8 +137,9 @@ INLINE void int4_tile(int32_t rows, int32_t width, int64_t column, Product t, Ah
 
 // The tiles of a few rows, side by side. The fewer the rows, the wider a tile can be.
 INLINE void tiles_of(int32_t rows, int32_t kind, Product t, Ahead ahead) {
-    int32_t fits = (REGISTERS - 2) / (rows + 1);  // a register for each sum and each vector of weights, and two more
-    int32_t width = MIN(WIDEST, fits >= 8 ? 8 : fits >= 4 ? 4 : 2);
+    int32_t spare = kind == INT4 ? 5 : 2;  // registers, beside one for each sum and each vector of weights
+    int32_t fits = (REGISTERS - spare) / (rows + 1);
+    int32_t width = MIN(WIDEST, fits >= 8 && kind != INT4 ? 8 : fits >= 4 ? 4 : 2);
     ahead.pace = PARTS(ahead.pace * width, WIDEST);
 #pragma GCC unroll 1
     for (int64_t column = 0; column < PANEL; column += width * LANES, t.y += width * LANES)
@@ -124,9 +150,9 @@ INLINE void tiles_of(int32_t rows, int32_t kind, Product t, Ahead ahead) {
 
 // A function for each kind of weight, with a case for each number of rows.
 #define CASE(n, kind) if (n <= ROWS && t->rows == n) tiles_of(MIN(n, ROWS), kind, *t, ahead);
-#define TILES(name, kind)                                                                  \
-    static __attribute__((noinline)) void name(const Product *t, Ahead ahead) {             \
-        CASE(1, kind) CASE(2, kind) CASE(3, kind) CASE(4, kind) CASE(5, kind) CASE(6, kind)  \
+#define TILES(name, kind)                                                                      \
+    static __attribute__((noinline)) void name(const Product *t, Ahead ahead) {                \
+        CASE(1, kind) CASE(2, kind) CASE(3, kind) CASE(4, kind) CASE(5, kind) CASE(6, kind)    \
         CASE(7, kind) CASE(8, kind) CASE(9, kind) CASE(10, kind) CASE(11, kind) CASE(12, kind) \
     }
 TILES(float32_tiles, FLOAT32)
@@ -146,7 +172,7 @@ void multiply_panel(const Product *product) {
         else int4_tiles(&t, ahead);
         t.x = (const char *)t.x + t.rows * t.x_stride * (t.kind >= INT8 ? 1 : sizeof(float));
         t.y += t.rows * t.y_stride;
-        if (t.kind == INT4) t.offsets += t.rows * t.x_stride / HALF_GROUP;
+        if (t.kind == INT4) t.offsets += t.rows * t.x_stride / SMALL_RUN;
         ahead.at += bytes_of(t.kind, t.K) * ahead.pace / 64;
     }
 }

@@ -11,7 +11,12 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+#define UNROLLED _Pragma("clang loop unroll(full)")  // given a count, it would unroll before the constants are known
+#pragma clang diagnostic ignored "-Wpass-failed"  // which it also says of a loop that it has already removed
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #include "x86.h"
@@ -30,6 +35,11 @@ INLINE ivec load_bits(const void *p) {
     ivec v;
     memcpy(&v, p, sizeof v);
     return v;
+}
+INLINE Four load_four(const int8_t *p) {
+    Four four;
+    memcpy(&four, p, sizeof four);
+    return four;
 }
 INLINE void store_bits(void *p, ivec v) { memcpy(p, &v, sizeof v); }
 
@@ -51,7 +61,7 @@ typedef struct { vec part[SUM_VECTORS]; } Sum;
 
 // For the vectors of a row from `from`, a multiple of 16, to `to`: each starts at i, and is added to part[v].
 // The last few may lie past the end.
-#define EACH_PART(i, v, from, to)                                    \
+#define EACH_PART(i, v, from, to)                                  \
     for (int64_t start = (from); start < (to); start += SUM_LANES) \
         UNROLLED for (int64_t v = 0, i = start; v < SUM_VECTORS; v++, i += LANES)
 

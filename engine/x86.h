@@ -71,21 +71,43 @@ INLINE ivec byte_table(const void *p) { return (ivec)_mm256_broadcastsi128_si256
 INLINE ivec look_up(ivec table, ivec codes) { return (ivec)V(shuffle_epi8)((bits)table, (bits)codes); }
 
 // ------------------------------------------------------------------------------------------ the tiles' inner steps
+// Left to themselves, compilers reorder these and copy sums about, until they run out of registers. Hence the asm.
 
 // sum + w * x
-INLINE vec add_product(vec sum, vec w, const float *x) { return fused(all(*x), w, sum); }
+INLINE vec add_product(vec sum, vec w, float x) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(all(x)));
+    return sum;
+}
 
-// To each lane's sum, add the products of its four bytes of w, from 0 to 127, with the four bytes at x.
-INLINE ivec dot_bytes(ivec sum, ivec w, const int8_t *x) {
-    int32_t four;
-    memcpy(&four, x, 4);
-#if defined(__AVX512VNNI__)
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(all_ints(four)));  // the intrinsic makes GCC copy every sum
-#elif defined(__AVXVNNI__) && !defined(__AVX512BW__)
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(all_ints(four)));
-#else  // pairs are added in 16 bits, which is why a quantised weight has only 7
-    sum += (ivec)V(madd_epi16)(V(maddubs_epi16)((bits)w, (bits)all_ints(four)), V(set1_epi16)(1));
-    __asm__ volatile("" : "+v"(sum));  // or compilers reorder the additions, and run out of registers
+typedef int32_t Four;  // signed bytes
+
+// dot_bytes: to each lane's sum, add the products of its four bytes of w, from 0 to 127, with the four of x.
+// dot_small: the same for the small weights of int4, over at most SMALL_RUN inputs. `small_total` then gives the sums.
+#if defined(__AVX512BW__) ? defined(__AVX512VNNI__) : defined(__AVXVNNI__)
+enum { SMALL_RUN = 32 };
+INLINE ivec dot_bytes(ivec sum, ivec w, Four x) {
+#if defined(__AVX512BW__)
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(all_ints(x)));
+#else
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(all_ints(x)));
 #endif
     return sum;
 }
+INLINE ivec dot_small(ivec sum, ivec w, Four x) { return dot_bytes(sum, w, x); }
+INLINE ivec small_total(ivec sum) { return sum; }
+#else
+// Without VNNI, products are added in pairs into 16 bits, which is why a quantised weight has only 7. A second
+// multiplication widens them. int4 can put that off: its levels are within +-32, and 8 * 32 * 127 still fits 16 bits.
+enum { SMALL_RUN = 16 };
+INLINE ivec small_total(ivec sum) { return (ivec)V(madd_epi16)((bits)sum, V(set1_epi16)(1)); }
+INLINE ivec dot_bytes(ivec sum, ivec w, Four x) {
+    sum += small_total((ivec)V(maddubs_epi16)((bits)w, (bits)all_ints(x)));
+    __asm__ volatile("" : "+v"(sum));
+    return sum;
+}
+INLINE ivec dot_small(ivec sum, ivec w, Four x) {
+    sum = (ivec)V(add_epi16)((bits)sum, V(maddubs_epi16)((bits)w, (bits)all_ints(x)));
+    __asm__ volatile("" : "+v"(sum));
+    return sum;
+}
+#endif
