@@ -8,7 +8,7 @@ from workloads import QUESTIONS, SMOLLM
 
 from generate import load, score
 
-TEXTS = ["\n\n".join(QUESTIONS[start : start + 8]) for start in range(112, 176, 8)]
+TEXTS = ["\n\n".join(QUESTIONS[start : start + 8]) for start in range(0, 64, 8)]
 
 flags, rows = common_flags(__doc__).parse_args(), []
 for kind in None, "int8", "int4":

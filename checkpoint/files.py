@@ -50,7 +50,7 @@ def quantised_ways(arguments: str = "") -> str:
     reading = f"AutoModelForCausalLM.from_pretrained({', '.join(filter(None, ['name', arguments]))})"
     return (
         "use the original weights, with quantize='int8' or 'int4' to make them small; "
-        f"or read it with transformers' {reading}, and pass that model to load"
+        f"or read it with transformers' {reading}, and call load(model, tokenizer=...)"
     )
 
 

@@ -30,7 +30,7 @@ def foreign_config(folder: Path, reason: Unsupported) -> Any:
     if raw["model_type"] not in transformers.CONFIG_MAPPING:
         cure = "a newer transformers may have it, but code in a model's repository is never run"
         raise ValueError(f"{lacking}, nor by transformers {transformers.__version__}; {cure}")
-    with speaking_for_transformers(lacking):
+    with one_line_errors(lacking):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     try:
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -50,7 +50,7 @@ def read_foreign(
     if dtype is None:
         dtype = config.dtype if device.type != "cpu" and config.dtype in DTYPES.values() else torch.float32
         dtype = native_dtype(dtype, device, config.model_type)
-    with speaking_for_transformers(f"cannot read {folder}"):
+    with one_line_errors(f"cannot read {folder}"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True
         )
@@ -89,7 +89,7 @@ def foreign_tokenizer(name: str | Path, revision: str | None) -> Any:
     """For an older model without a tokenizer.json, such as OPT, transformers builds one from the files that it has."""
     from transformers import AutoTokenizer
 
-    with speaking_for_transformers(f"{name} has no tokenizer.json"):
+    with one_line_errors(f"{name} has no tokenizer.json"):
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     if len(tokenizer) < 256:  # given no files, it builds an empty one
         raise FileNotFoundError(f"{name} has no tokenizer.json; give a tokenizer, or save one into the folder")
@@ -97,7 +97,7 @@ def foreign_tokenizer(name: str | Path, revision: str | None) -> Any:
 
 
 @contextmanager
-def speaking_for_transformers(context: str) -> Iterator[None]:
+def one_line_errors(context: str) -> Iterator[None]:
     """Silence its tables and progress bars, and make one line of whatever it raises."""
     from transformers import logging
 

@@ -1,6 +1,7 @@
 """From a name to a model and its tokenizer: which form the weights take, and whether they fit."""
 
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -99,12 +100,10 @@ def check_room(reader: Reader, bits: int | None, packs: bool) -> None:
     devices = set(reader.devices)
     if any(device.type not in ("cpu", "cuda") for device in devices):
         return
-    free = sum(free_memory(device) if device.type == "cuda" else free_host_memory() for device in devices)
-    on_cpu = torch.device("cpu") in devices
-    if on_cpu and sys.platform == "linux" and size > free:
-        free += 1024 * field_of(Path("/proc/meminfo"), "SwapFree")
+    free = sum(free_memory(device) if device.type == "cuda" else room_on_host() for device in devices)
     if size <= free:
         return
+    on_cpu = torch.device("cpu") in devices
     ways = {
         "trainable=False, which keeps a 16-bit checkpoint in 16 bits": on_cpu and bytes_each > 2 and library(),
         "dtype bfloat16": bytes_each > 2,
@@ -118,3 +117,16 @@ def check_room(reader: Reader, bits: int | None, packs: bool) -> None:
         warn(message)
     else:
         raise OSError(message)
+
+
+def room_on_host() -> int:
+    """The bytes that this process may still take: with swap, and within `ulimit -v`."""
+    room = free_host_memory()
+    if sys.platform == "linux":
+        import resource
+
+        with suppress(OSError, ValueError):  # a sandbox without /proc
+            room += 1024 * field_of(Path("/proc/meminfo"), "SwapFree")
+            if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+                room = min(room, limit - 1024 * field_of(Path("/proc/self/status"), "VmSize"))
+    return room
