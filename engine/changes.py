@@ -30,12 +30,12 @@ IGNORED = frozenset(vars(nn.Module())) - {
 
 def fingerprint(value: Any, known: dict[int, Hashable]) -> Hashable:
     """Changes if a module's weights, parts or settings do. `known` holds those of the parts that have been seen."""
-    if value is None or isinstance(value, int | float | str):
+    if value is None or isinstance(value, (int, float, str)):
         return value
-    if isinstance(value, list | tuple):
-        return tuple(fingerprint(item, known) for item in value)
+    if isinstance(value, (list, tuple)):
+        return tuple([fingerprint(item, known) for item in value])
     if isinstance(value, dict):
-        return tuple((key, fingerprint(item, known)) for key, item in value.items() if key not in IGNORED)
+        return tuple([(key, fingerprint(item, known)) for key, item in value.items() if key not in IGNORED])
     if id(value) not in known:
         known[id(value)] = id(value)
         if isinstance(value, nn.Module):
@@ -52,16 +52,16 @@ def checksum(tensor: Tensor) -> Hashable:
     if hasattr(tensor, "__tensor_flatten__"):  # another library's subclass, which keeps its numbers in other tensors
         return tuple(checksum(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
     data = tensor.to_dense().contiguous().view(-1).view(torch.uint8)
-    if data.storage_offset() % 8:
-        data = data.clone()
-    # Lay the bytes out as a table. Its columns' sums are of integers, so they round no change away. Its rows' sums
-    # catch what those miss: numbers that trade places within a column, and pairs of signs that flip.
-    end = len(data) - len(data) % LINE
-    table = data[:end].view(-1, LINE)
-    floats = table.view(torch.float64 if tensor.dtype == torch.float64 else torch.float32)
-    sums = table.view(torch.int64).sum(0), floats.sum(1)
-    summary = torch.cat([*(part.view(torch.uint8) for part in sums), data[end:]]) if len(table) > 1 else data
-    return zlib.crc32(summary.cpu().numpy().data)
+    if data.numel() > 2 * LINE:
+        # Lay the bytes out as a table. Its columns' sums are of integers, so they round no change away. Its rows' sums
+        # catch what those miss: numbers that trade places within a column, and pairs of signs that flip.
+        data = data.clone() if data.storage_offset() % 8 else data  # or they cannot be viewed as int64
+        end = len(data) - len(data) % LINE
+        table = data[:end].view(-1, LINE)
+        column_sums = table.view(torch.int64).sum(0)
+        row_sums = table.view(torch.float64 if tensor.dtype == torch.float64 else torch.float32).sum(1)
+        data = torch.cat([column_sums.view(torch.uint8), row_sums.view(torch.uint8), data[end:]])
+    return zlib.crc32(data.cpu().numpy().data)
 
 
 def version(tensor: Tensor) -> int:
