@@ -12,9 +12,10 @@ Which tokens run:
 How they run:
     runner.py     one forward pass, in C where it can be and in PyTorch elsewhere
     kernels.c     model.py's block in C, with its stages in other .c files; build.py compiles them, kernels.py calls
-    compiled.py   which blocks the C may stand in for
+    compiled.py   which blocks may run in C
     changes.py    noticing that a model has been trained, hooked or edited
     attention.py  attention over pages in PyTorch, for GPUs
+    packed.py     layers that hold their weights once, in panels; pack.c writes them
     quantize.py   int8 and int4 linear layers
 """
 

@@ -23,6 +23,7 @@ from engine.paged import WORTH_SHARING, Chunk, Layout, PagedCache
 from engine.runner import Runner
 from model import Transformer
 from report import warn
+from report.totals import CLOCK
 from row import Row
 from task import Task, take_step
 
@@ -117,7 +118,8 @@ class Scheduler:
         if not (self.runner and self.runner.is_current(self.was_idle, bool(self.arrived))):
             self.runner = None  # first, to make room
             self.paged.clear()
-            runner = Runner(self.model)
+            with CLOCK.paused():
+                runner = Runner(self.model)
             self.paged, self.runner = self.new_cache(runner), runner
         elif self.was_idle and self.runner.is_opaque:
             self.paged.clear()
