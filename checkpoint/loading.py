@@ -1,5 +1,6 @@
 """From a checkpoint, in a folder or on the Hub, to a Transformer with its weights."""
 
+import sys
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -126,7 +127,9 @@ class Reader:
     def blocks(self) -> Iterator[tuple[str, nn.Module, torch.device]]:
         """Each block with its name and its device, under a progress bar if this is a terminal."""
         blocks = self.model.blocks
-        for layer, block in enumerate(tqdm(blocks, "loading", unit="block", leave=False, disable=self.quiet or None)):
+        # Even a disabled bar starts a thread, and takes a lock that forked processes share.
+        has_bar = not self.quiet and sys.stderr is not None and sys.stderr.isatty()
+        for layer, block in enumerate(tqdm(blocks, "loading", unit="block", leave=False) if has_bar else blocks):
             yield f"blocks.{layer}", block, self.devices[layer * len(self.devices) // len(blocks)]
 
 

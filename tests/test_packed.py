@@ -188,3 +188,10 @@ def test_the_summary_leaves_out_compiling_and_packing(monkeypatch, capsys):
         now += 2
         tick([])
     assert "in 2.0 s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("terminal", "quiet"), [(True, False), (True, True), (False, False)])
+def test_loading_shows_a_bar_on_a_terminal(tiny_folder, monkeypatch, capsys, terminal, quiet):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    load(tiny_folder, trainable=False, quiet=quiet)
+    assert ("loading" in capsys.readouterr().err) == (terminal and not quiet)
