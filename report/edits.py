@@ -7,6 +7,7 @@ second implementation in the folders. (So have the network's forwards, which eng
 import inspect
 import re
 import zlib
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -24,7 +25,7 @@ UNEDITED = {
     "model.py's from_pretrained": 2164292531,
     "tokenizer.py's decode": 317440800,
 }
-FUNCTIONS = {
+FUNCTIONS: dict[str, Callable[..., object]] = {
     "model.py's attend_causal": attend_causal,
     "model.py's from_pretrained": from_pretrained,
     "tokenizer.py's decode": Tokenizer.decode,

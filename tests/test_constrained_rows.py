@@ -12,7 +12,7 @@ from tiny import EOS_ID, PAD_ID
 from generate import generate, generate_batch
 
 STRINGS = {"type": "object", "properties": {key: {"type": "string"} for key in "abc"}, "required": list("abc")}
-PROMPT = "Write:\n"  # ends in white space, so no space is offered at the seam
+PROMPT = "Write:\n"  # ends in white space, so token healing offers no space
 
 
 class Tweet(pydantic.BaseModel):

@@ -1,4 +1,4 @@
-"""What a row means, in both loops: batching, stopping, the seam, errors and the model's state afterwards."""
+"""What a row means, in both loops: batching, stopping, token healing, errors and the model's state afterwards."""
 
 import copy
 import random
