@@ -3,6 +3,7 @@
 import os
 import platform
 import random
+import shutil
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,9 +17,11 @@ from engine.paged import Chunk
 from engine.runner import Runner
 from model import ACTIVATIONS, Config, Transformer
 
-CPU_FLAGS = Path("/proc/cpuinfo").read_text().split() if platform.system() == "Linux" else []
+IS_ARM = platform.machine() in ("arm64", "aarch64")
+CPU_FLAGS = Path("/proc/cpuinfo").read_text().split() if platform.system() == "Linux" and not IS_ARM else []
 TARGETS = {"haswell": "avx2", "alderlake": "avx_vnni", "skylake-avx512": "avx512bw", "cascadelake": "avx512_vnni"}
-needs_kernels = pytest.mark.skipif("avx2" not in CPU_FLAGS, reason="the kernels are for x86")
+BUILDS = ["native"] if IS_ARM else ["native", "clang", *TARGETS]
+needs_kernels = pytest.mark.skipif(not IS_ARM and "avx2" not in CPU_FLAGS, reason="the kernels need AVX2 or ARM")
 
 
 @contextmanager
@@ -34,10 +37,12 @@ def environment(**variables):
 
 @contextmanager
 def built_for(target):
-    """target: "native", one of TARGETS, or "pytorch" for no compiler."""
+    """target: one of BUILDS, or "pytorch" for no compiler."""
     if target in TARGETS and TARGETS[target] not in CPU_FLAGS:
         pytest.skip(f"this CPU lacks {TARGETS[target]}")
-    variables = {"native": {}, "pytorch": {"CC": "no-such-compiler"}}
+    if target == "clang" and not shutil.which("clang"):
+        pytest.skip("clang is not installed")
+    variables = {"native": {}, "clang": {"CC": "clang"}, "pytorch": {"CC": "no-such-compiler"}}
     with environment(**variables.get(target, {"NANOBATCH_CFLAGS": f"-march={target} -Wall -Wextra -Werror"})):
         with warnings.catch_warnings(action="ignore" if target == "pytorch" else "error"):
             library()

@@ -1,6 +1,8 @@
-"""kernels.c against PyTorch, for each kind of x86 CPU that this one can stand in for; and how it is built."""
+"""kernels.c against PyTorch, for each compiler and each kind of CPU that can run here; and how it is built."""
 
 import copy
+import ctypes
+import math
 import os
 import shutil
 import subprocess
@@ -10,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 from builds import (
-    TARGETS,
+    BUILDS,
+    IS_ARM,
     built_for,
     environment,
     needs_kernels,
@@ -24,16 +27,17 @@ from torch import nn
 
 from engine import kernels
 from engine.build import library
-from engine.paged import Chunk
 from engine.packed import packed_linear
+from engine.paged import Chunk
 from engine.quantize import QuantizedLinear
 from engine.runner import Runner
+from sample import sums
 
 pytestmark = [needs_kernels, pytest.mark.cpu, pytest.mark.filterwarnings("error")]
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.fixture(params=["native", *TARGETS])
+@pytest.fixture(params=BUILDS)
 def build(request):
     with built_for(request.param):
         yield
@@ -90,6 +94,53 @@ def test_packing_keeps_float32s_precision_and_halves_what_it_can(saved_as, scale
     assert packed.kind == (kernels.FLOAT32 if saved_as == torch.float32 else kernels.FLOAT16)
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_largest_weights_times_the_largest_inputs_overflow_no_sum(build, bits):
+    layer = QuantizedLinear(random_linear(64, 32), bits)
+    layer.spread.fill_(1)
+    x = torch.zeros(14, 64)
+    x[:7, ::32], x[7:, ::32] = 1, -1  # rotated, all codes are 127 or -127
+    for byte in (1, 127) if bits == 8 else (0x00, 0xFF):
+        codes = layer.panels if bits == 8 else layer.panels.view(2, -1)[:, 64:]
+        codes.fill_(byte)
+        assert relative_error(layer(x), layer.in_pytorch(x)) < 1e-5
+
+
+@pytest.mark.parametrize("window", [None, 40, 300])
+def test_attention_over_many_spans_is_right_and_the_same_in_any_chunks(build, window):
+    torch.manual_seed(0)
+    T, pages = 600, list(range(19))[::-1]
+    q, k, v = torch.randn(T, 3, 12), torch.randn(T, 1, 12), torch.randn(T, 1, 12)
+    k *= torch.linspace(0.5, 4, T)[:, None, None]  # so that later spans bring better scores
+
+    def in_chunks(size):
+        layers, parts = [torch.full((19, 2 * 32 * 12), torch.nan)], []
+        for at in range(0, T, size):
+            step = kernels.step_for([Chunk([0] * min(size, T - at), at, pages, 0)], layers, 3, 12)
+            parts.append(kernels.run_attention(step, 0, *(x[at : at + size] for x in (q, k, v)), window))
+        return torch.cat(parts)
+
+    distance = torch.arange(T)[:, None] - torch.arange(T)
+    scores = torch.einsum("thd,sd->hts", q.double(), k[:, 0].double()) / 12**0.5
+    weights = scores.masked_fill((distance < 0) | (distance >= (window or T)), -math.inf).softmax(-1)
+    whole = in_chunks(T)
+    assert relative_error(whole, torch.einsum("hts,sd->thd", weights, v[:, 0].double())) < 1e-6
+    assert torch.equal(whole, in_chunks(1)) and torch.equal(whole, in_chunks(37))
+
+
+@pytest.mark.parametrize("size", [1, 3, 17, 513, 50257])
+def test_the_samplers_sums_are_as_precise_as_float32_allows(build, size):
+    torch.manual_seed(size)
+    scores = torch.randn(7, size) * torch.tensor([0.1, 1, 5, 30, 1, 1, 1])[:, None]
+    scores[4, 1:], scores[5, -1], scores[6, 0] = -math.inf, math.nan, math.inf
+    close = {"rtol": 1e-5, "equal_nan": True}
+    assert torch.allclose(sums.softmax(scores).double(), scores.double().softmax(-1), atol=1e-26, **close)
+    assert torch.allclose(sums.log_softmax(scores).double(), scores.double().log_softmax(-1), atol=2e-7, **close)
+    values = torch.cat([scores[3].exp(), torch.tensor([0, 1, 1e-44, math.inf, math.nan, -1])])
+    assert torch.allclose(sums.log(values).double(), values.double().log(), rtol=1e-7, atol=0, equal_nan=True)
+    assert torch.allclose(sums.row_sums(scores[:4].abs()).double(), scores[:4].abs().double().sum(-1), rtol=1e-6)
+
+
 def test_only_the_kept_tokens_get_logits():
     model = random_model(1)
     runner, (_, first, _, second) = Runner(model), random_texts(model, 1)
@@ -127,7 +178,7 @@ def test_no_tensor_of_a_wrong_shape_reaches_c():
         QuantizedLinear(random_linear(8, 8), 8)(torch.ones(2, 7))
 
 
-def test_under_address_sanitizer():
+def test_a_child_process_under_address_sanitizer():
     sanitizer = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     if not Path(sanitizer).is_absolute():
         pytest.skip("this compiler has no AddressSanitizer")
@@ -146,10 +197,38 @@ for seed in range(18):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+# ----------------------------------------------------------------------------------------------------------- threads
+
+
+def same_on_any_threads():
+    """By each way to PyTorch's threads: its stable C interface, its OpenMP runtime, and none."""
+    model = random_model(3)
+    texts = random_texts(model, 3)
+    with environment():
+        ways = (ctypes.c_void_p * 2).in_dll(library(), "pytorch")
+        with threads(1):
+            expected = torch.cat(run_in_pieces(model, texts, 0))
+        for ways_left in ways[:], [None, ways[1]], [None, None]:
+            ways[:] = ways_left
+            with threads(5):
+                assert torch.equal(torch.cat(run_in_pieces(model, texts, 0)), expected)
+
+
+def test_each_way_to_pytorchs_threads_gives_the_same_bits():
+    same_on_any_threads()
+
+
+@pytest.mark.parametrize("limit", ["1", "2", "4"])
+def test_a_child_process_that_gets_fewer_threads_than_it_asks_for(limit):
+    variables = {"OMP_THREAD_LIMIT": limit, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    command = [sys.executable, "-c", "import test_kernels; test_kernels.same_on_any_threads()"]
+    subprocess.run(command, env=os.environ | variables, check=True, timeout=300)
+
+
 # ---------------------------------------------------------------------------------------------------------- building
 
 
-def test_ranks_that_start_at_once_leave_one_whole_file_which_later_runs_use(tmp_path):
+def test_child_processes_that_start_at_once_leave_one_whole_file_which_later_runs_use(tmp_path):
     variables = {"NANOBATCH_CACHE": str(tmp_path / "new folder"), "NANOBATCH_CFLAGS": "-O0"}
     command = [sys.executable, "-W", "error::UserWarning", "-c", "from engine.build import library; library().is_sound"]
     ranks = [subprocess.Popen(command, env=os.environ | variables, cwd=ROOT) for _ in range(3)]
@@ -174,6 +253,8 @@ def test_ranks_that_start_at_once_leave_one_whole_file_which_later_runs_use(tmp_
     ],
 )
 def test_a_failed_build_says_why_in_one_line_once(variables, cause):
+    if IS_ARM and "AVX2" in cause:
+        pytest.skip("every 64-bit ARM has NEON")
     with environment(**variables), pytest.warns(match=f"compiler.*{cause}") as said:
         assert library() is None and library() is None
     assert len(said) == 1 and "\n" not in str(said[0].message)
