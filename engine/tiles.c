@@ -107,7 +107,8 @@ INLINE void int4_tile(int32_t rows, int32_t width, int64_t column, Product t, Ah
     if (!t.add_to_y) EACH_ROW EACH_VECTOR store(t.y + r * PANEL + v * LANES, all(0), LANES);
     int64_t offsets_stride = t.x_stride / SMALL_RUN;
     for (const char *at = t.w; t.K; t.K -= GROUP, at += PANEL * (2 + HALF_GROUP)) {
-        ivec sum[ROWS][WIDEST], whole[ROWS][WIDEST], w[WIDEST];
+        ivec sum[ROWS][WIDEST], earlier[ROWS][WIDEST], w[WIDEST];
+        vec scales[WIDEST];
         prefetch(ahead, PANEL * (2 + HALF_GROUP));
         UNROLLED for (int32_t from = 0; from < GROUP; from += SMALL_RUN, t.offsets++) {
             EACH_ROW EACH_VECTOR sum[r][v] = all_ints(t.offsets[r * offsets_stride]);
@@ -122,16 +123,15 @@ INLINE void int4_tile(int32_t rows, int32_t width, int64_t column, Product t, Ah
                     EACH_VECTOR sum[r][v] = dot_small(sum[r][v], w[v], inputs);
                 }
             }
-            EACH_ROW EACH_VECTOR whole[r][v] = from ? whole[r][v] + small_total(sum[r][v]) : small_total(sum[r][v]);
-        }
-        advance(&x, rows, GROUP);
-        EACH_VECTOR {
-            vec scales = widen(at + (column + v * LANES) * 2);
-            EACH_ROW {
+            EACH_VECTOR scales[v] = widen(at + (column + v * LANES) * 2);
+            EACH_ROW EACH_VECTOR {
+                ivec whole = from ? earlier[r][v] + small_total(sum[r][v]) : small_total(sum[r][v]);
                 float *y = t.y + r * PANEL + v * LANES;
-                store(y, fused(as_floats(whole[r][v]), scales, load(y, LANES)), LANES);
+                if (from + SMALL_RUN < GROUP) earlier[r][v] = whole;
+                else store(y, fused(as_floats(whole), scales[v], load(y, LANES)), LANES);
             }
         }
+        advance(&x, rows, GROUP);
     }
 }
 
