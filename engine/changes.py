@@ -5,7 +5,6 @@ have gone stale, and where kernels.c no longer says what the Python says.
 """
 
 import inspect
-import re
 import zlib
 from collections.abc import Hashable
 from functools import cache
@@ -16,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
+
+from report.edits import code_only
 
 LINE = 4096  # bytes in a row of checksum's table
 # What every module has and no forward pass depends on.
@@ -85,9 +86,7 @@ def source_checksum(*functions: object) -> int:
 
 @cache
 def source(code: CodeType | None) -> str:
-    """Without comments, docstrings and empty lines, which a reader may write freely."""
     try:
-        text = inspect.getsource(code) if code else ""
+        return code_only(inspect.getsource(code)) if code else ""
     except OSError:  # typed into a prompt
         return ""
-    return re.sub(r"\s*\n", "\n", re.sub(r'(?s:""".*?""")|#.*', "", text))

@@ -12,6 +12,7 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from engine import kernels
@@ -20,7 +21,6 @@ from engine.packed import PackedLinear, pack_floats, packed_linear
 from engine.paged import PAGE, Chunk
 from engine.quantize import QuantizedLinear
 from model import (
-    ACTIVATIONS,
     MLP,
     Attention,
     Block,
@@ -30,22 +30,14 @@ from model import (
     Transformer,
     WideRMSNorm,
     attend_causal,
+    gelu_tanh,
     rope_tables,
 )
 from report import warn
 
 # The source that kernels.c and runner.py were written from. If you edit both sides alike, put the new numbers here.
-MIRRORED = {"block": 896142188, "model": 4144372948}
-KERNEL_ACTIVATIONS = {
-    ACTIVATIONS[name]: kind
-    for kind, names in {
-        kernels.RELU: ["relu"],
-        kernels.SILU: ["silu"],
-        kernels.GELU: ["gelu"],
-        kernels.GELU_TANH: ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"],
-    }.items()
-    for name in names
-}
+MIRRORED = {"block": 1040706506, "model": 626567369}
+KERNEL_ACTIVATIONS = {F.relu: kernels.RELU, F.silu: kernels.SILU, F.gelu: kernels.GELU, gelu_tanh: kernels.GELU_TANH}
 NORMS = nn.RMSNorm, WideRMSNorm, nn.LayerNorm
 # From call to call, while a module lives: its fingerprint, and what was made of it then.
 MADE: WeakKeyDictionary[nn.Module, tuple[Hashable, Any]] = WeakKeyDictionary()
@@ -61,6 +53,7 @@ def checksums() -> dict[str, int]:
         Attention.forward,
         MLP.forward,
         WideRMSNorm.forward,
+        gelu_tanh,
         Attention.forward.__globals__.get("rotate"),
     )
     return {"block": source_checksum(*in_block), "model": source_checksum(Transformer.forward)}
