@@ -84,7 +84,8 @@ def with_threads(kernels: ctypes.CDLL) -> ctypes.CDLL:
     pytorch = ctypes.CDLL(torch._C.__file__)
     # The barrier needs all threads of a call to run at once, which OpenMP promises and a queue of tasks does not.
     names = THREAD_FUNCTIONS if "ATen parallel backend: OpenMP" in torch.__config__.parallel_info() else []
-    found = [ctypes.cast(getattr(pytorch, name, None), ctypes.c_void_p) for name in names]
+    found: list[ctypes.c_void_p | int | None]
+    found = [ctypes.cast(getattr(pytorch, name, 0), ctypes.c_void_p).value for name in names]
     if not any(found[:2]):
         warn("this build of PyTorch has no OpenMP threads to share, so the CPU kernels run on one thread")
     (ctypes.c_void_p * len(found)).in_dll(kernels, "pytorch")[:] = found

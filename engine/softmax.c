@@ -27,6 +27,12 @@ static double sum_of(const float *x, int64_t n) {
     return whole;
 }
 
+// `exponential` gives 0 below -64, which would rule out tokens that are only very unlikely.
+INLINE vec full_exponential(vec x) {
+    ivec is_low = x < -60.f;
+    return exponential(where(is_low, x + 60, x)) * where(is_low, all(8.75651076e-27f), all(1));  // e^-60
+}
+
 static void softmax(const float *x, int64_t n, int32_t as_logs, float *y) {
     vec peak[SUM_VECTORS];
     for (int32_t v = 0; v < SUM_VECTORS; v++) peak[v] = all(-INFINITY);
@@ -36,7 +42,7 @@ static void softmax(const float *x, int64_t n, int32_t as_logs, float *y) {
     for (int64_t i = whole; i < n; i++) peak[0] = larger(all(x[i]), peak[0]);
     float best = largest(peak[0]) + 0;  // which turns -0 into 0, whichever came first
 
-    for (int64_t i = 0; i < n; i += LANES) store(y + i, exponential(load(x + i, n - i) - best), n - i);
+    for (int64_t i = 0; i < n; i += LANES) store(y + i, full_exponential(load(x + i, n - i) - best), n - i);
     double sum = sum_of(y, n);
     float log_sum = logarithm(sum), share = 1 / sum;
     for (int64_t i = 0; i < n; i += LANES)

@@ -134,7 +134,7 @@ def test_the_samplers_sums_are_as_precise_as_float32_allows(build, size):
     scores = torch.randn(7, size) * torch.tensor([0.1, 1, 5, 30, 1, 1, 1])[:, None]
     scores[4, 1:], scores[5, -1], scores[6, 0] = -math.inf, math.nan, math.inf
     close = {"rtol": 1e-5, "equal_nan": True}
-    assert torch.allclose(sums.softmax(scores).double(), scores.double().softmax(-1), atol=1e-26, **close)
+    assert torch.allclose(sums.softmax(scores).double(), scores.double().softmax(-1), atol=1e-43, **close)
     assert torch.allclose(sums.log_softmax(scores).double(), scores.double().log_softmax(-1), atol=2e-7, **close)
     values = torch.cat([scores[3].exp(), torch.tensor([0, 1, 1e-44, math.inf, math.nan, -1])])
     assert torch.allclose(sums.log(values).double(), values.double().log(), rtol=1e-7, atol=0, equal_nan=True)
