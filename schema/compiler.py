@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from schema import containers, distinct, logic, lookaround, multiples, negation, numbers, repeats, strings
+from schema import containers, distinct, ecma, logic, lookaround, multiples, negation, numbers, repeats, strings
 from schema.automaton import Automaton, Grammar
 from schema.nodes import (
     EMPTY,
@@ -39,7 +39,7 @@ from schema.python_types import is_python_type, json_schema_of
 
 MAX_VALUES = 100_000  # JSON values in the schema document
 MAX_TEXT = 2_000_000  # characters in its strings
-MAX_NESTING = 128  # levels of the document; and levels of the values that it describes, recursion aside
+MAX_NESTING = 128  # levels of the document; and levels of the values that it describes, without recursion
 MAX_DIVISOR = 1_000
 MAX_QUOTA = 100  # distinct items or unnamed keys that a value may need
 MAX_TALLIES = 4  # `contains` on one array
@@ -95,7 +95,7 @@ def distinct_list(items: Node) -> Node:
 
 
 @contextmanager
-def blaming(shape: logic.Shape, *keywords: str) -> Iterator[None]:
+def naming_keywords(shape: logic.Shape, *keywords: str) -> Iterator[None]:
     """Add the keywords and their place to an error from further down."""
     try:
         yield
@@ -106,7 +106,7 @@ def blaming(shape: logic.Shape, *keywords: str) -> Iterator[None]:
 
 
 class Compiler:
-    """Each value's node is handed out empty and filled in later, so a schema that refers to itself just works."""
+    """Each value's node is created empty and filled in later, so a schema can refer to itself."""
 
     def __init__(self, root: logic.Place) -> None:
         self.root = root
@@ -115,6 +115,7 @@ class Compiler:
         self.unchecked: list[tuple[Choice, list[Any], Node]] = []  # constants, and the node they must match
         self.quotas: list[tuple[Choice, Node]] = []  # each stays only if the node has a text without repeats
         self.tuples: list[tuple[logic.Shape, Node, int]] = []  # an item that needs this many different values
+        self.properties: set[str] = set()  # of Unicode. Each new one is slow to look up
         self.kind = Automaton  # until something must be distinct
         self.leaves: dict[Hashable, Node] = {}  # strings and numbers, by what they were made from
         self.place, self.depth = root, 0  # of the value that is being filled in
@@ -148,7 +149,7 @@ class Compiler:
             self.spend(1000)
             items = Sequence([item, Repeat(Sequence([distinct.NEXT, item]), n - 1, n - 1)])
             if self.automaton(item).start and not repeats.can_be_filled(distinct_list(items)):
-                with blaming(shape, "uniqueItems", "prefixItems"):
+                with naming_keywords(shape, "uniqueItems", "prefixItems"):
                     raise ValueError("each place must allow more values than there are places before it")
 
     def why_empty(self, node: Node, lengths: dict[Node, float]) -> str:
@@ -223,7 +224,7 @@ class Compiler:
         options: list[Node] = []
         for kind in dict.fromkeys(map(logic.type_of, values)):
             members = [value for value in values if logic.type_of(value) == kind]
-            with blaming(shape, "enum", "const"):
+            with naming_keywords(shape, "enum", "const"):
                 choice = Choice([dumps(value) for value in members])
             options.append(choice)
             if any(logic.values_of(shape, keyword) for keyword in (*logic.KEYWORDS_OF_TYPE[kind], "not pattern")):
@@ -242,7 +243,7 @@ class Compiler:
         integers = numbers.integers(lower, upper)
         floats = NOTHING if is_whole else numbers.floats(lower, upper)
         if divisors := logic.values_of(shape, "multipleOf"):
-            with blaming(shape, "multipleOf"):
+            with naming_keywords(shape, "multipleOf"):
                 integers, floats = self.multiples(set(divisors), lower, upper, is_whole), NOTHING
         is_fractional = bool(logic.values_of(shape, "fractional"))
         barred = [value for value in logic.barred_of(shape) if logic.type_of(value) in ("integer", "number")]
@@ -284,6 +285,9 @@ class Compiler:
 
     def search(self, pattern: str, spell: Spell = Symbol, exact: bool = False) -> Node:
         if (key := (pattern, spell, exact)) not in self.leaves:
+            properties = ecma.properties_in(pattern)
+            self.spend(200 * len(properties) + 4000 * len(set(properties) - self.properties))
+            self.properties.update(properties)
             node = self.leaves[key] = strings.search(*key)
             self.spend(node.work if isinstance(node, lookaround.Built) else 0)
         return self.leaves[key]
@@ -304,7 +308,7 @@ class Compiler:
         key = (spell, least, most, tuple(patterns), tuple(barred), tuple(negated))
         if key not in self.leaves:
             self.spend(sum(100 + 2 * len(pattern) for pattern in patterns + negated) + len(barred))
-            with blaming(shape, "pattern", "not pattern", "format", "minLength", "maxLength"):
+            with naming_keywords(shape, "pattern", "not pattern", "format", "minLength", "maxLength"):
                 unwanted = [self.search(pattern, exact=True) for pattern in negated]
                 unwanted += [strings.any_of(barred)] if barred else []
                 if not patterns and not unwanted:
@@ -324,7 +328,7 @@ class Compiler:
         is_distinct = most > 1 and bool(logic.values_of(shape, "uniqueItems"))
         counting = [place.keywords for place in shape if "contains" in place.keywords]
         tallies = [containers.Tally(k.get("minContains", 1), k.get("maxContains", math.inf)) for k in counting]
-        with blaming(shape, "uniqueItems", "contains"):
+        with naming_keywords(shape, "uniqueItems", "contains"):
             if len(tallies) > MAX_TALLIES:
                 raise ValueError(f"more than {MAX_TALLIES} 'contains' on one array are not supported")
             if is_distinct and tallies and (n_listed or tallies != [(1, math.inf)]):
@@ -350,7 +354,7 @@ class Compiler:
 
     def quota(self, shape: logic.Shape, node: Node, probe: Node, n: int) -> Node:
         if n > MAX_QUOTA:
-            with blaming(shape, "uniqueItems", "minItems", "minProperties"):
+            with naming_keywords(shape, "uniqueItems", "minItems", "minProperties"):
                 raise ValueError(f"it is past the limit of {MAX_QUOTA} distinct things that a value may need")
         self.spend(10 * n * n)
         self.quotas.append((Choice([node]), probe))
@@ -397,14 +401,14 @@ class Compiler:
         return Choice(options)
 
     def named_members(self, shape: logic.Shape, names: list[str], patterns: list[str], key: Node) -> list[Node]:
-        with blaming(shape, "patternProperties"):
+        with naming_keywords(shape, "patternProperties"):
             matchers = {pattern: self.automaton(self.search(pattern, exact=True)) for pattern in patterns}
         allowed = self.automaton(key) if logic.values_of(shape, "propertyNames") else None
         members: list[Node] = []
         for name in names:
             characters = list(map(ord, name))
             matching = {pattern for pattern, matcher in matchers.items() if self.accepts(matcher, characters)}
-            with blaming(shape, "properties", "required"):
+            with naming_keywords(shape, "properties", "required"):
                 member = Sequence([dumps(name), COLON, self.value(logic.places_for_key(shape, name, matching))])
             members.append(member if not allowed or self.accepts(allowed, characters) else NOTHING)
         return members
@@ -412,7 +416,7 @@ class Compiler:
     def free_member(self, shape: logic.Shape, patterns: list[str], key: Node) -> Node:
         """A key without a name, and its value. The value's schemas depend on which patterns the key matches."""
         taken = logic.names_of(shape) + [name for found in logic.values_of(shape, "properties") for name in found]
-        with blaming(shape, "patternProperties", "additionalProperties", "propertyNames"):
+        with naming_keywords(shape, "patternProperties", "additionalProperties", "propertyNames"):
             # Regex dialects differ on \d and $. Watch both readings, and write only keys on which they agree.
             readings = [self.search(pattern, exact=exact) for pattern in patterns for exact in (False, True)]
             product = self.side_by_side([key], [*readings, strings.any_of(taken)])

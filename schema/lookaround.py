@@ -1,11 +1,11 @@
 """Regexes with lookahead, lookbehind, word boundaries or anchors anywhere -> a finite automaton.
 
-A lookahead is a *promise* about the rest of the text. `(?!ab)\\w+` starts as `\\w+` with the promise that "ab" does
-not come, and after "a" it is `\\w*` with the promise that "b" does not. So a state is a set of *ways*, each a state of
-the plain automaton with its open promises; and a promise is itself such a set, which must or must not match.
-A lookbehind is a pattern that runs alongside from the start of the text. The rest are short for these two.
+A lookahead is a *condition* on the rest of the text. `(?!ab)\\w+` starts as `\\w+` with the condition that "ab" does
+not come, and after "a" it is `\\w*` with the condition that "b" does not. So a state is a set of *ways*, each a state
+of the plain automaton with its open conditions; and a condition is itself such a set, which must or must not match.
+A lookbehind is a pattern that runs alongside from the start of the text. Anchors and boundaries are rewritten as these.
 
-Whether a way can still keep its promises shows only further on, so all the states are built at once, within a limit.
+Whether a way can still meet its conditions shows only further on, so all the states are built at once, within a limit.
 """
 
 from __future__ import annotations
@@ -37,16 +37,16 @@ MEANINGS = {
 EXACT_MEANINGS = MEANINGS | {"AT_END": r"(?=\n?(?![\s\S]))"}
 MULTILINE_MEANINGS = MEANINGS | {"AT_BEGINNING": r"(?<![^\n])", "AT_END": r"(?![^\n])"}
 
-Promises = frozenset[tuple[bool, "Ways"]]  # whether it must match, and what
-Ways = frozenset[tuple[State, Promises]]
-MATCHED = DEAD  # in a way: its own pattern is through, and only its promises are left
+Conditions = frozenset[tuple[bool, "Ways"]]  # whether it must match, and what
+Ways = frozenset[tuple[State, Conditions]]
+MATCHED = DEAD  # in a way: its own pattern has matched, and only its conditions are left
 ALWAYS: Ways = frozenset({(MATCHED, frozenset())})
 NEVER: Ways = frozenset()
 
 
 def translate(parsed: Any, spell: Spell, exact: bool, is_search: bool) -> Node:
     """The texts that the pattern matches, in a search with any text before or after it."""
-    reader = Reader(exact)
+    reader = Reader(exact, any_width=is_search)  # a schema's pattern is a search, in ECMA-262
     items = list(parsed) if is_search else [*parsed, *parse_regex(r"\Z")]
     body = reader.regex(exact).sequence(items, parsed.state.flags, None, None, depth=0)
     root = Sequence([Repeat(reader.symbol(EVERY)), body]) if is_search else body
@@ -70,7 +70,8 @@ class Look:
 class Reader:
     """Collects a pattern's sets of characters and its looks, the inner ones first."""
 
-    def __init__(self, exact: bool) -> None:
+    def __init__(self, exact: bool, any_width: bool) -> None:
+        self.any_width = any_width  # whether a lookbehind may vary in width, which `re` refuses
         self.symbols: dict[int, Symbol] = {}
         self.looks: dict[tuple[str, int, bool], Look] = {}
         self.regexes = {exact: LookingRegex(self.symbol, exact, reader=self) for exact in {exact, True}}
@@ -108,9 +109,9 @@ class LookingRegex(Regex):
         return node
 
     def look(self, parsed: Any, is_ahead: bool, must_match: bool, flags: int, depth: int) -> Node:
-        if not is_ahead and len(set(parsed.getwidth())) > 1:
+        if not is_ahead and not self.reader.any_width and len(set(parsed.getwidth())) > 1:
             raise ValueError("invalid syntax: a lookbehind needs a fixed width")
-        regex = self.reader.regex(self.exact or not must_match)  # what is barred must be barred in full
+        regex = self.reader.regex(self.exact or not must_match)  # a negated class must exclude all that `re` matches
         key = (repr((parsed, is_ahead, must_match)), flags, regex.exact)
         if key not in self.reader.looks:
             body = regex.sequence(list(parsed), flags, None, None, depth + 1)
@@ -189,35 +190,35 @@ class Builder:
         """The ways after one more character. `behind` has read it already."""
         self.spend(len(ways))
         moved = []
-        for state, promises in ways:
+        for state, conditions in ways:
             if not state or (state := self.automaton.read(state, [symbol])):
-                later = [(must_match, self.step(rest, symbol, behind, True)) for must_match, rest in promises]
+                later = [(must_match, self.step(rest, symbol, behind, True)) for must_match, rest in conditions]
                 if (kept := still_open(later)) is not None:
                     moved.append((state, kept))
         return self.settle(moved, behind, is_ahead)
 
-    def settle(self, ways: list[tuple[State, Promises]], behind: Behind, is_ahead: bool) -> Ways:
+    def settle(self, ways: list[tuple[State, Conditions]], behind: Behind, is_ahead: bool) -> Ways:
         if (key := (frozenset(ways), behind, is_ahead)) not in self.settled:
             self.settled[key] = self.pass_looks(ways, behind, is_ahead)
         return self.settled[key]
 
-    def pass_looks(self, ways: list[tuple[State, Promises]], behind: Behind, is_ahead: bool) -> Ways:
-        """Pass each look that stands next, which takes no character but makes a promise."""
+    def pass_looks(self, ways: list[tuple[State, Conditions]], behind: Behind, is_ahead: bool) -> Ways:
+        """Pass each look that stands next, which takes no character but adds a condition."""
         seen, matched = set(ways), set()
-        threads_of: dict[Promises, list[Thread]] = defaultdict(list)
-        for state, promises in ways:
+        threads_of: dict[Conditions, list[Thread]] = defaultdict(list)
+        for state, conditions in ways:
             work = self.automaton.work
             is_complete, edges = self.automaton.moves(state)
-            self.spend(1 + len(promises) + (self.automaton.work - work) // 2)
+            self.spend(1 + len(conditions) + (self.automaton.work - work) // 2)
             if is_complete or not state:
-                matched.add((MATCHED, promises))
+                matched.add((MATCHED, conditions))
             for members, target in edges:
                 if (i := members.bit_length() - 1 - len(self.classes)) >= 0:
-                    kept = still_open([*promises, (self.looks[i].must_match, self.asked_by(i, behind))])
+                    kept = still_open([*conditions, (self.looks[i].must_match, self.asked_by(i, behind))])
                     if kept is not None and (target, kept) not in seen:
                         seen.add((target, kept))
                         ways.append((target, kept))
-            threads_of[promises] += state
+            threads_of[conditions] += state
         if is_ahead and matched >= ALWAYS:
             return ALWAYS
         return frozenset(
@@ -232,14 +233,15 @@ class Builder:
         return ALWAYS if ended >= ALWAYS else ended
 
 
-def still_open(promises: list[tuple[bool, Ways]]) -> Promises | None:
-    """The promises that are not yet kept; None if one is broken."""
-    if any(ways == (NEVER if must_match else ALWAYS) for must_match, ways in promises):
+def still_open(conditions: list[tuple[bool, Ways]]) -> Conditions | None:
+    """The conditions that are not yet met; None if one has failed."""
+    if any(ways == (NEVER if must_match else ALWAYS) for must_match, ways in conditions):
         return None
-    return frozenset(promise for promise in promises if promise[1] not in (ALWAYS, NEVER))
+    return frozenset(condition for condition in conditions if condition[1] not in (ALWAYS, NEVER))
 
 
 def holds_at_end(ways: Ways) -> bool:
     return any(
-        not state and all(holds_at_end(rest) == must_match for must_match, rest in promises) for state, promises in ways
+        not state and all(holds_at_end(rest) == must_match for must_match, rest in conditions)
+        for state, conditions in ways
     )

@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from functools import lru_cache
 
+from schema.ecma import to_python
 from schema.nodes import EMPTY, EVERY, Choice, Node, Repeat, Sequence, Spell, Symbol, Text, literal, span, utf8
 from schema.patterns import translate
 
@@ -30,6 +31,7 @@ def json_character(characters: int) -> Node:
 
 
 # ---- Formats: RFC 3339 (dates, durations), RFC 3986 (URIs), RFC 1123 (hosts) and the common part of RFC 5321 ----
+# Each is narrowed: no leap second, time without an offset, IPv6 zone, quoted email, or bracketed host in a URI.
 
 YEAR = r"(\d{3}[1-9]|\d\d[1-9]0|\d[1-9]00|[1-9]000)"
 FOURS = r"(0[48]|[2468][048]|[13579][26])"  # two digits that 4 divides, other than 00
@@ -91,7 +93,7 @@ FORMATS = {  # the pattern, and a limit on the length
 @lru_cache(maxsize=128)
 def search(pattern: str, spell: Spell = Symbol, exact: bool = False) -> Node:
     """The strings in which the pattern matches somewhere. To bar those, be `exact`: then none is left out."""
-    return translate(pattern, spell, exact, around=Repeat(spell(EVERY)))
+    return translate(to_python(pattern), spell, exact, around=Repeat(spell(EVERY)))
 
 
 def any_of(texts: list[str]) -> Node:
