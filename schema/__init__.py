@@ -5,6 +5,7 @@ From a grammar to tokens. Read these first, in this order:
     nodes.py         six kinds of node that describe the valid texts
     stacks.py        sets of stacks that share their frames
     automaton.py     a pushdown automaton that follows a grammar byte by byte
+    prefixes.py      wide choices as tries
     vocabulary.py    a trie of the tokens, and a DFA table that reads them all at once
     guide.py         masks, jump-forward tokens and closings
     endings.py       short ways to finish a text
@@ -26,6 +27,7 @@ From a JSON Schema:
     distinct.py      no key or item twice: the automaton
     repeats.py       the same for masks and endings
     strings.py       escapes, formats and patterns
+    ecma.py          the regex dialect of JSON Schema
     numbers.py       digits within bounds
     multiples.py     multiples of a fraction
     python_types.py  a Python type's schema, and a text's instance

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 from schema.cache import Cache, Value
 from schema.nodes import EVERY, Choice, Junction, Node, Repeat, Sequence, Symbol, Text, literal, shortest_lengths
+from schema.prefixes import Prefixes
 from schema.stacks import ACCEPT, DEAD, Frame, Merger, State, Thread, enter, push, single
 
 MAX_CHOICES = 20_000
@@ -53,19 +54,35 @@ def partition(items_of_set: dict[int, list[Value]]) -> list[tuple[int, list[Valu
     return pieces
 
 
+class Lengths(dict[Node, float]):
+    """For each node, the length of its shortest text."""
+
+    def __init__(self, root: Node, alphabet: int) -> None:
+        super().__init__(shortest_lengths(root, alphabet))
+        self.alphabet = alphabet
+
+    def __missing__(self, node: Node) -> float:  # in a state from another automaton, whose tries have their own nodes
+        self.update(shortest_lengths(node, self.alphabet))
+        return self[node]
+
+
 class Automaton:
     """Follows a grammar one symbol at a time, keeping to the texts that the alphabet can write."""
 
+    marked: frozenset[Node] = frozenset()  # Text nodes that a subclass looks for, and that must stay whole
+
     def __init__(self, root: Node, alphabet: int = EVERY) -> None:
         self.alphabet = alphabet
-        self.lengths = shortest_lengths(root, alphabet)
+        self.lengths: dict[Node, float] = Lengths(root, alphabet)
         self.start = push(root) if self.lengths[root] < math.inf else DEAD
         self.work = 0  # threads followed so far, for callers that set a limit
         self.max_stack: float = MAX_STACK
         self._moves: Cache[State, Moves] = Cache(capacity=500_000)  # in hundreds of bytes
+        self._shortest: Cache[Node, Way] = Cache(capacity=200_000)
         self.merger = Merger()
+        self.prefixes: Prefixes | None = Prefixes(self.lengths, self.marked)
 
-    def unfold(self, frame: Frame) -> list[Way]:
+    def unfold(self, frame: Frame, factor: bool = False) -> list[Way]:
         """The ways to replace a frame by smaller ones, without those that could never finish."""
         node, at, room = frame
         lengths = self.lengths
@@ -75,7 +92,8 @@ class Automaton:
                 rest = ((node, at + 1, 0),) if at + 1 < len(node.parts) else ()
                 ways.append((*rest, enter(node.parts[at])) if node.parts else ())
             case Choice():
-                ways += [(enter(option),) for option in node.options if lengths[option] < math.inf]
+                options = self.prefixes.options(node) if factor and self.prefixes else node.options
+                ways += [(enter(option),) for option in options if lengths[option] < math.inf]
             case Repeat():
                 if at == 0:
                     ways.append(())
@@ -90,9 +108,13 @@ class Automaton:
         return ways
 
     def shortest_way(self, frame: Frame) -> Way:
-        return min(self.unfold(frame), key=lambda way: [self.lengths[node] for node, _, _ in way])
+        if (way := self._shortest.get(frame[0])) is None:
+            way = min(self.unfold(frame), key=lambda way: [self.lengths[node] for node, _, _ in way])
+            if isinstance(frame[0], Choice):  # it may have thousands of options
+                self._shortest.keep(frame[0], way)
+        return way
 
-    def unfold_all(self, state: State) -> list[Thread]:
+    def unfold_all(self, state: State, factor: bool = True) -> list[Thread]:
         """Unfold the threads until each has a Symbol or a Text on top."""
         ready, todo = [], list(state)
         room_seen: dict[tuple[Node, int, State], float] = {}
@@ -106,7 +128,7 @@ class Automaton:
                 continue
             room_seen[node, at, below] = room
             top = (node, at, room)
-            for way in self.unfold(top) if below.depth + 1 < self.max_stack else [self.shortest_way(top)]:
+            for way in self.unfold(top, factor) if below.depth + 1 < self.max_stack else [self.shortest_way(top)]:
                 if len(way) == 2:
                     todo.append((*way[1], single((*way[0], below))))
                 elif way:
@@ -122,8 +144,13 @@ class Automaton:
     def moves(self, state: State) -> Moves:
         if known := self._moves.get(state):
             return known
-        work, merging = self.work, self.merger.work
-        threads = self.unfold_all(state)
+        work = self.work
+        moves = self.moves_of(self.unfold_all(state))
+        return self._moves.keep(state, moves, 4 * (1 + len(moves.edges) + self.work - work))
+
+    def moves_of(self, threads: list[Thread]) -> Moves:
+        """Read the Symbol or Text on top of each thread."""
+        merging = self.merger.work
         after: dict[int, list[Thread]] = defaultdict(list)
         for node, at, _, below in threads:
             if isinstance(node, Text):
@@ -132,7 +159,7 @@ class Automaton:
                 after[node.members & self.alphabet] += below
         edges = [(symbols, self.merger.merged(target)) for symbols, target in partition(after)]
         self.work += self.merger.work - merging
-        return self._moves.keep(state, Moves(ACCEPT in threads, edges), 4 * (1 + len(edges) + self.work - work))
+        return Moves(ACCEPT in threads, edges)
 
     def read(self, state: State, symbols: Iterable[int]) -> State:
         """The state after these symbols; DEAD if they do not fit."""

@@ -19,7 +19,7 @@ COMMA = literal(", ")
 
 
 class States(dict[Key, Choice]):
-    """A node for each state, handed out empty. `fill` then gives each its options."""
+    """A node for each state, created empty. `fill` then gives each its options."""
 
     def __init__(self) -> None:
         self.unfilled: list[Key] = []

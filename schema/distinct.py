@@ -42,7 +42,7 @@ class AllFinite(dict[Node, float]):
 
 
 SPELLINGS = Automaton(EMPTY)  # follows the nodes of `spellings`, which are made as items are written
-SPELLINGS.lengths, SPELLINGS.max_stack = AllFinite(), math.inf
+SPELLINGS.lengths, SPELLINGS.max_stack, SPELLINGS.prefixes = AllFinite(), math.inf, None
 ANY_DELIMITER = Symbol(sum(1 << byte for byte in b",]:"))
 
 
@@ -165,6 +165,8 @@ def without_item_counts(node: Node, at: int, room: float) -> Frame:
 class Remembering(Automaton):
     """Its `read` keeps to the rule. Its `moves` do not: they are the grammar's alone, and lead to plain states."""
 
+    marked = frozenset(OPENERS | DELIMITERS)
+
     def __init__(self, root: Node, alphabet: int = EVERY) -> None:
         super().__init__(root, alphabet)
         self._marks: Cache[State, set[Node]] = Cache(capacity=200_000)
@@ -186,7 +188,7 @@ class Remembering(Automaton):
     def marks(self, threads: State) -> set[Node]:
         """The marked punctuation that may come next."""
         if (marks := self._marks.get(threads)) is None:
-            marks = {thread[0] for thread in self.unfold_all(threads)} & (OPENERS | DELIMITERS)
+            marks = {thread[0] for thread in self.unfold_all(threads)} & self.marked
             self._marks.keep(threads, marks, size(threads))
         return marks
 

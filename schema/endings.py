@@ -114,13 +114,15 @@ class Endings:
         if known := self._best.get(state):
             return known
         endings = [self.shortest(state)]
-        for members, target in self.automaton.moves(state).edges if endings[0].length else ():
+        if not 0 < endings[0].length <= SHORT:
+            return endings[0]
+        threads = self.automaton.unfold_all(state, factor=False)  # so that each option is a thread of its own
+        for members, target in self.automaton.moves_of(threads).edges:
             for node, at, _, below in target:
                 rest = self.of_frame(node, at, self.shortest(below)) if below else END
-                if rest.length < max(SHORT, endings[0].length):
+                if rest.length < SHORT:
                     endings.append(self.link(self.vocabulary.filler(members), rest))
-        first, *others = heapq.nsmallest(64, endings, key=Ending.order)
-        best = min([first, *(other for other in others if other.length <= SHORT)], key=self.count)
+        best = min(heapq.nsmallest(64, endings, key=Ending.order), key=self.count)
         return self._best.keep(state, best, size(state))
 
     def walk(self, link: Ending) -> Iterator[tuple[Ending, int, int | None]]:

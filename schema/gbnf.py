@@ -3,7 +3,7 @@
     root ::= item ("," item)*    # the whole text
     item ::= [a-z]+ | "(" root ")"
 
-Each rule is a Choice that is handed out empty and filled in when its definition comes, so rules can refer to each
+Each rule is a Choice that is created empty and filled in when its definition comes, so rules can refer to each
 other in any order. rules.py then puts them in a form that the automaton can follow.
 """
 

@@ -1,4 +1,4 @@
-"""The logic of JSON Schema: references and "and", "or", "not", boiled down to a list of plain alternatives.
+"""The logic of JSON Schema: references and "and", "or", "not", reduced to a list of plain alternatives.
 
 A `Place` is one subschema, with its keywords in today's spelling. A *shape* is a tuple of places that a value must
 satisfy all at once. Multiplying out turns any schema into shapes, whose keywords only describe one value:
@@ -454,7 +454,7 @@ def choices_made_by(place: Place, keyword: str, value: Any) -> Iterator[list[Sha
     elif keyword == "anyOf":
         yield [(branch,) for branch in value]
     elif keyword == "oneOf":
-        yield [(branch, place.derive({"none of": rivals})) for branch, rivals in with_rivals(value)]
+        yield [(branch, place.derive({"none of": others})) for branch, others in with_overlapping(value)]
     elif keyword == "if" and ("then" in place.keywords or "else" in place.keywords):
         yield [(value, *values_of((place,), "then")), (value.negation, *values_of((place,), "else"))]
     elif keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
@@ -466,7 +466,7 @@ def choices_made_by(place: Place, keyword: str, value: Any) -> Iterator[list[Sha
             yield [(place.derive({"properties": {key: False}}),), (present, needs)]
 
 
-def with_rivals(branches: list[Place]) -> Iterator[tuple[Place, list[Place]]]:
+def with_overlapping(branches: list[Place]) -> Iterator[tuple[Place, list[Place]]]:
     """Each branch of a `oneOf`, with the others that might take the same value: few, in a long list of constants."""
     constants = {branch: constants_of((branch,)) for branch in branches}
     unlisted = [branch for branch in branches if constants[branch] is None]
@@ -475,6 +475,6 @@ def with_rivals(branches: list[Place]) -> Iterator[tuple[Place, list[Place]]]:
         for value in values or ():
             holders[value].append(branch)
     for branch, values in constants.items():
-        rivals = branches if values is None else unlisted + [other for value in values for other in holders[value]]
-        branch.document.spend(len(rivals), branch)
-        yield branch, [other for other in rivals if other is not branch]
+        others = branches if values is None else unlisted + [other for value in values for other in holders[value]]
+        branch.document.spend(len(others), branch)
+        yield branch, [other for other in others if other is not branch]

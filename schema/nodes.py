@@ -33,7 +33,7 @@ class Sequence:
     parts: list[Node]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)  # written out, shared parts would make it exponentially long
 class Choice:
     """Any of the options. They can be filled in later, which is how a grammar refers to itself."""
 
@@ -47,7 +47,7 @@ class Repeat:
     most: float = math.inf
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)
 class Junction:
     """A state of a finite automaton, to be left along at most `most` edges in all: a pattern with a length limit."""
 

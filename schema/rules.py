@@ -3,7 +3,7 @@
 The automaton reads top down, with a stack for each way to go on. Two habits of grammar writers defeat that:
 
     left recursion    sum ::= sum "+" n | n      never reaches a byte     ->   sum ::= n ("+" n)*
-    a common start    sum ::= n "+" sum | n      doubles the stacks       ->   sum ::= n ("+" sum | "")
+    a common prefix   sum ::= n "+" sum | n      doubles the stacks       ->   sum ::= n ("+" sum | "")
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from contextlib import suppress
 
 from schema.nodes import EVERY, Choice, Node, Repeat, Sequence, children, shortest_lengths
 
-MAX_WORK = 150_000  # nodes visited to remove left recursion, and again to find common starts
-MAX_SHARED = 4  # common starts in a row that are looked for inside other rules; there may be no end to them
+MAX_WORK = 150_000  # nodes visited to remove left recursion, and again to find common prefixes
+MAX_SHARED = 4  # common prefixes in a row that are looked for inside other rules; there may be no end to them
 
 Parts = list[Node]
 
@@ -60,14 +60,14 @@ def ways_of(node: Node) -> list[Parts]:
 
 
 class Factoring:
-    """Joins the options that start alike. It only saves stacks, so past its limits it just looks no further."""
+    """Left factoring: joins the options that start alike. It only saves work, so at its limits it just stops."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.flat = without_recursion(nodes)  # these cannot double the stacks again and again
         self.work = 0
 
     def factored(self, options: list[Parts], depth: int = 0) -> list[Node]:
-        while depth < MAX_SHARED and (hiding := self.hiding_a_common_start(options)):
+        while depth < MAX_SHARED and (hiding := self.hiding_a_common_prefix(options)):
             options = [way for parts in options for way in self.opened(parts, hiding)]
         by_start: dict[Node | None, list[Parts]] = {}
         for parts in options:
@@ -84,7 +84,7 @@ class Factoring:
                 factored.append(Sequence([*first[:n], Choice(rests)]))
         return factored
 
-    def hiding_a_common_start(self, options: list[Parts]) -> set[Node]:
+    def hiding_a_common_prefix(self, options: list[Parts]) -> set[Node]:
         """The first parts that start as another does further in: `pair` in `e ::= t | pair`, `pair ::= t "," t`."""
         firsts = dict.fromkeys(parts[0] for parts in options if parts)
         if len(firsts) < 2 or self.flat.issuperset(firsts):
@@ -128,17 +128,17 @@ class Unrolling:
             if any(parts_of(option)[:1] == [rule] for option in rule.options):
                 self.unroll(rule, through=())
         tried: set[Node] = set()
-        while circle := self.circle():
-            rules = [node for node in circle if node in self.names and isinstance(node, Choice)]
+        while cycle := self.cycle():
+            rules = [node for node in cycle if node in self.names and isinstance(node, Choice)]
             untried = [rule for rule in rules if rule not in tried]
             if not untried or self.work > MAX_WORK:
                 names = ", ".join(sorted({repr(self.names[rule]) for rule in rules})[:10])
                 cause = f"is past the limit of {MAX_WORK:,} steps to remove" if untried else "is not supported"
                 raise ValueError(f"the left recursion through {names} {cause}: write it as a repeat")
             tried.add(untried[0])
-            self.unroll(untried[0], through=set(circle))
+            self.unroll(untried[0], through=set(cycle))
 
-    def circle(self) -> list[Node]:
+    def cycle(self) -> list[Node]:
         """Nodes that lead to each other without a byte in between, if there are any."""
         lengths = shortest_lengths(self.root, EVERY)
         self.work += len(lengths)
@@ -165,7 +165,7 @@ class Unrolling:
             self.names[head] = self.names[rule]
 
     def opened(self, parts: Parts, through: Container[Node], trail: tuple[Node, ...]) -> Iterator[Parts]:
-        """The same texts, with a first part that is on the circle replaced by what it stands for."""
+        """The same texts, with a first part that is on the cycle replaced by what it stands for."""
         self.work += len(parts) + 1
         if not parts or parts[0] in trail or parts[0] not in through or self.work > MAX_WORK:
             yield parts

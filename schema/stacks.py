@@ -29,6 +29,9 @@ class State(frozenset[Thread]):
     __slots__ = ("depth",)
     depth: int  # of its shallowest stack
 
+    def __repr__(self) -> str:  # written out, the shared parts would make it exponentially long
+        return f"<State of {len(self)} threads>"
+
 
 DEAD = State()  # no stack at all
 DEAD.depth = -1

@@ -247,7 +247,7 @@ def test_a_vocabulary_that_cannot_spell_any_text_says_so(pieces):
         guide.closing(guide.start)
 
 
-def test_the_space_at_the_seam():
+def test_the_space_at_the_boundary():
     grammar = from_choices(["yes"])
     assert not grammar.can_start_with_space() and from_regex(r"\s?a").can_start_with_space()
     for optional, expected in [(True, [True, True, False]), (False, [False, True, False])]:

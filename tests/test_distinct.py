@@ -134,7 +134,7 @@ def test_a_set_that_cannot_be_filled_is_never_begun():
     assert not grammar.automaton.read(grammar.automaton.start, b'{"a') and grammar.matches('{"b": 1}')
 
 
-def test_the_rule_holds_after_the_space_at_the_seam_and_in_constants():
+def test_the_rule_holds_after_the_space_at_the_boundary_and_in_constants():
     assert not from_schema(a_set(WORD)).after_space(optional=False).matches(' ["a", "a"]')
     grammar = from_schema({"enum": [[1, 1], [1, 2]], "uniqueItems": True})
     assert grammar.matches("[1, 2]") and not grammar.matches("[1, 1]")
