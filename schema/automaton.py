@@ -22,7 +22,7 @@ from typing import NamedTuple
 from schema.cache import Cache, Value
 from schema.nodes import EVERY, Choice, Junction, Node, Repeat, Sequence, Symbol, Text, literal, shortest_lengths
 from schema.prefixes import Prefixes
-from schema.stacks import ACCEPT, DEAD, Frame, Merger, State, Thread, enter, push, single
+from schema.stacks import ACCEPT, DEAD, DONE, Frame, Merger, State, Thread, enter, push, single
 
 MAX_CHOICES = 20_000
 MAX_THREADS = 100_000  # in one state
@@ -114,8 +114,11 @@ class Automaton:
                 self._shortest.keep(frame[0], way)
         return way
 
-    def unfold_all(self, state: State, factor: bool = True) -> list[Thread]:
-        """Unfold the threads until each has a Symbol or a Text on top."""
+    def unfold_all(self, state: State, factor_last: bool = True) -> list[Thread]:
+        """Unfold the threads until each has a Symbol or a Text on top.
+
+        Wide choices become tries. Without `factor_last`, not one that ends the text.
+        """
         ready, todo = [], list(state)
         room_seen: dict[tuple[Node, int, State], float] = {}
         popped: set[State] = set()
@@ -127,7 +130,7 @@ class Automaton:
             if room_seen.get((node, at, below), -1) >= room:  # nothing new, as after an empty turn of `(a?)*`
                 continue
             room_seen[node, at, below] = room
-            top = (node, at, room)
+            top, factor = (node, at, room), factor_last or below is not DONE
             for way in self.unfold(top, factor) if below.depth + 1 < self.max_stack else [self.shortest_way(top)]:
                 if len(way) == 2:
                     todo.append((*way[1], single((*way[0], below))))

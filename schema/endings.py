@@ -116,7 +116,7 @@ class Endings:
         endings = [self.shortest(state)]
         if not 0 < endings[0].length <= SHORT:
             return endings[0]
-        threads = self.automaton.unfold_all(state, factor=False)  # so that each option is a thread of its own
+        threads = self.automaton.unfold_all(state, factor_last=False)  # so that each of many labels is compared
         for members, target in self.automaton.moves_of(threads).edges:
             for node, at, _, below in target:
                 rest = self.of_frame(node, at, self.shortest(below)) if below else END
