@@ -1,7 +1,4 @@
-"""Installed, this folder is the package `nanobatch`. A script in a checkout never runs this file: read generate.py.
-
-from nanobatch import load, generate, score, save, Engine
-"""
+"""Installed, this folder is the package `nanobatch`. A script in a checkout never runs this file: read generate.py."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

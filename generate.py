@@ -77,11 +77,6 @@ def generate_tokens(
     return outputs
 
 
-def greedy(model: Transformer, prompts: list[list[int]], eos_ids: Collection[int], limit: int) -> list[list[int]]:
-    """Continue each prompt with its likeliest tokens."""
-    return generate_tokens(model, prompts, eos_ids, limit)
-
-
 def pad_left(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
     """Ids and positions, each (B, T). Left padding puts every row's last token in the last column."""
     width = max(map(len, prompts), default=0)
@@ -196,7 +191,7 @@ HAS_FOLDERS = all(Path(__file__).with_name(name).is_dir() for name in ("library"
 __all__ = ["generate", "generate_batch", "generate_tokens", "greedy", "load", "main", "run_batch", "save", "score"]
 
 if TYPE_CHECKING:
-    from library import generate, generate_batch, load, run_batch, save, score
+    from library import generate, generate_batch, greedy, load, run_batch, save, score
 else:
 
     def __getattr__(name: str) -> Any:

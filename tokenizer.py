@@ -334,9 +334,9 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
         raise FileNotFoundError(f"{folder} has no tokenizer.json; {cure}")
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     if (folder / "chat_template.jinja").is_file():
-        settings["chat_template"] = (folder / "chat_template.jinja").read_text(encoding="utf-8")
+        settings["chat_template"] = read_text(folder / "chat_template.jinja")
     if (tool_use := folder / "additional_chat_templates/tool_use.jinja").is_file():
-        templates = named_templates(settings.get("chat_template")) | {"tool_use": tool_use.read_text(encoding="utf-8")}
+        templates = named_templates(settings.get("chat_template")) | {"tool_use": read_text(tool_use)}
         settings["chat_template"] = [{"name": name, "template": template} for name, template in templates.items()]
 
     # Checkpoints disagree about which file names the end of a text, so an id from any of them counts.
@@ -344,7 +344,7 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
     eos_ids = [i for config in configs for i in listed_ids(config.get("eos_token_id"))]
     bos_ids = [i for config in configs for i in listed_ids(config.get("bos_token_id"))]
     try:
-        return Tokenizer(path.read_text(encoding="utf-8"), settings, eos_ids, bos_ids[0] if bos_ids else None)
+        return Tokenizer(read_text(path), settings, eos_ids, bos_ids[0] if bos_ids else None)
     except Exception as error:  # the library raises plain Exceptions
         cure = "it must be a whole byte-level BPE or SentencePiece tokenizer, so download it again or choose another"
         raise ValueError(f"cannot use {path} ({one_line(error)}); {cure}") from error
@@ -353,6 +353,13 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
 def listed_ids(value: object) -> list[int]:
     """A config gives one id, a list of them, or null."""
     return [i for i in (value if isinstance(value, list) else [value]) if isinstance(i, int)]
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; download it again") from None
 
 
 def read_json(path: Path) -> Json:

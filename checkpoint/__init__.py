@@ -13,13 +13,11 @@ identity.py  a name for it that changes when it does
 
 Those need only model.py. These are behind `load` and `save`:
 
-pair.py           a model with its tokenizer
-packing.py        reading straight into packed or quantised layers
-saving.py         and back into a folder
-packed_format.py  the saved form of a packed model
-bridge.py         a transformers model in the shape of a Transformer
-probe.py          whether that is right for this one
-foreign.py        reading a family that model.py lacks
+pair.py      a model with its tokenizer
+saving.py    and back into a folder
+bridge.py    a transformers model in the shape of a Transformer
+probe.py     whether that is right for this one
+foreign.py   reading a family that model.py lacks
 """
 
 from checkpoint.devices import DTYPES, default_dtype, parse_devices, parse_dtype

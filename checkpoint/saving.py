@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -13,10 +14,8 @@ from torch import Tensor, nn
 from checkpoint.bridge import Bridged
 from checkpoint.files import ADAPTER_CONFIG, PACKED_KEY, gist
 from checkpoint.loading import empty_model
-from checkpoint.packed_format import write_packed
 from checkpoint.replacing import replacing
 from checkpoint.weights import stacked_rows, stored_names
-from engine.packed import Packed
 from model import OLD_MODEL_TYPES, Config, Family, Json, Key, Transformer, WideRMSNorm, find_family, make_config
 from tokenizer import Tokenizer
 
@@ -69,7 +68,9 @@ def write_model(model: Transformer, folder: Path) -> None:
         raise ValueError(f"cannot save this model, as its {odd[0]} is not what its config describes; {cure}")
     config = replace(model.config, tied=matrix_of(model.head) is matrix_of(model.embed))
     raw, family = as_json(config)
-    if any(isinstance(module, Packed) for module in model.modules()):
+    if any(map(is_packed, model.modules())):
+        from engine.packed_format import write_packed
+
         write_json(folder / "config.json", raw | write_packed(model, config.tied, folder))
         return
 
@@ -85,15 +86,21 @@ def write_model(model: Transformer, folder: Path) -> None:
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # which is written for its owner alone
 
 
+def is_packed(module: nn.Module) -> bool:
+    """Whether it is a layer of engine/packed.py, which this folder can do without."""
+    return hasattr(module, "panels")
+
+
 def matrix_of(module: nn.Module) -> object:
-    return module.panels if isinstance(module, Packed) else module.weight
+    return module.panels if is_packed(module) else module.weight
 
 
-def shapes_of(model: Transformer) -> dict[str, tuple[int, ...] | None]:
+def shapes_of(model: Transformer) -> dict[str, Any]:
     """The shape of each weight. A packed layer counts as the matrix that it stands for."""
-    shapes = {name: tuple(x.shape) if x.is_floating_point() else None for name, x in model.state_dict().items()}
+    state = model.state_dict()
+    shapes: dict[str, Any] = {name: tuple(x.shape) if x.is_floating_point() else None for name, x in state.items()}
     for path, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Packed):
+        if is_packed(module):
             for name in module.state_dict().keys() - {"bias"}:
                 del shapes[f"{path}.{name}"]
             shapes[f"{path}.weight"] = module.out_features, module.in_features

@@ -15,7 +15,10 @@ How they run:
     compiled.py   which blocks may run in C
     changes.py    noticing that a model has been trained, hooked or edited
     attention.py  attention over pages in PyTorch, for GPUs
-    packed.py     layers that hold their weights once, in panels; pack.c writes them
+How their weights are held:
+    loading.py    which form they take, and whether they fit
+    packing.py    reading a checkpoint straight into packed layers
+    packed.py     layers that hold their weights once, in panels; pack.c writes them, and packed_format.py saves them
     quantize.py   int8 and int4 linear layers
 """
 

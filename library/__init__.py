@@ -10,6 +10,6 @@ from checkpoint.saving import save
 from library.calls import generate, score
 from library.command import main
 from library.loading import load
-from library.plain import generate_batch, run_batch, run_plain
+from library.plain import generate_batch, greedy, run_batch, run_plain
 
-__all__ = ["generate", "generate_batch", "load", "main", "run_batch", "run_plain", "save", "score"]
+__all__ = ["generate", "generate_batch", "greedy", "load", "main", "run_batch", "run_plain", "save", "score"]

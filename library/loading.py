@@ -1,7 +1,5 @@
-"""From a name to a model and its tokenizer: which form the weights take, and whether they fit."""
+"""From a name to a model and its tokenizer."""
 
-import sys
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +9,8 @@ from torch import nn
 
 from checkpoint.adapter import Adapter
 from checkpoint.loading import Reader, read_model
-from checkpoint.packed_format import PackedReader, read_settings
-from checkpoint.packing import read_packed
 from checkpoint.pair import load_pair
-from engine.build import library
-from engine.memory import field_of, free_host_memory, free_memory
 from model import Transformer
-from report import warn
 from tokenizer import Tokenizer
 
 
@@ -40,7 +33,8 @@ def load(
     trainable: False freezes the weights, and on a CPU holds them once, packed for its kernels. By default a model is
     trainable unless it was saved packed. `save(model, tokenizer, folder)` is the way back.
     """
-    bits_of(quantize)  # refuses an unknown kind, before any download
+    if quantize not in (None, "int8", "int4"):
+        raise ValueError(f"quantize must be int8 or int4, not {quantize!r}")
     if not isinstance(trainable, bool | None):
         raise ValueError(f"trainable must be True or False, not {trainable!r}")
     read = partial(read_ours, quantize=quantize, trainable=trainable, quiet=quiet)
@@ -48,12 +42,6 @@ def load(
     if trainable is False and not isinstance(name, nn.Module):  # a model in memory is its owner's
         model.requires_grad_(False)
     return model, tokenizer
-
-
-def bits_of(quantize: str | None) -> int | None:
-    if quantize not in (None, "int8", "int4"):
-        raise ValueError(f"quantize must be int8 or int4, not {quantize!r}")
-    return None if quantize is None else int(quantize[3:])
 
 
 def read_ours(
@@ -65,68 +53,11 @@ def read_ours(
     trainable: bool | None,
     quiet: bool,
 ) -> Transformer:
-    """A checkpoint of one of model.py's families."""
-    saved = read_settings(folder)
-    if saved is None:
-        reader = Reader(folder, adapter, devices, dtype, quiet)
-    else:
-        reader = PackedReader(folder, saved, adapter, devices, dtype, quiet)
-    is_frozen = saved is not None if trainable is None else not trainable
-    on_cpu = all(device.type == "cpu" for device in devices)
-    packs = is_frozen and on_cpu and reader.dtype != torch.float64 and library() is not None
-
-    bits = bits_of(quantize)
-    if isinstance(reader, PackedReader):
-        if reader.quantize and quantize not in (None, reader.quantize):
-            raise ValueError(f"{folder} was saved as {reader.quantize}; for {quantize}, give the original checkpoint")
-        reader.use_layers(floats=packs and not bits, embedding=packs)
-        if reader.quantize:
-            quantize, bits = reader.quantize, None
-    if quantize and not (on_cpu and library()):
-        warn("quantised weights are fast only on the CPU's kernels; here they save memory, but are many times slower")
-
-    check_room(reader, bits, packs)
-    model = read_packed(reader, bits, packs) if quantize or packs else read_model(reader)
-    if quantize and saved is None:
-        vars(model)["quantised_from"] = str(folder.resolve())  # so that `save` does not overwrite the only original
-    return model.requires_grad_(not is_frozen)
-
-
-def check_room(reader: Reader, bits: int | None, packs: bool) -> None:
-    """Say now that the weights cannot fit. Later, the system may kill the process without a word."""
-    form = f"int{bits}" if bits else "16 bits" if packs else str(reader.dtype).removeprefix("torch.")
-    bytes_each = bits / 8 if bits else 2 if packs else reader.dtype.itemsize
-    size = bytes_each * sum(parameter.numel() for parameter in reader.model.parameters())
-    devices = set(reader.devices)
-    if any(device.type not in ("cpu", "cuda") for device in devices):
-        return
-    free = sum(free_memory(device) if device.type == "cuda" else room_on_host() for device in devices)
-    if size <= free:
-        return
-    on_cpu = torch.device("cpu") in devices
-    ways = {
-        "trainable=False, which keeps a 16-bit checkpoint in 16 bits": on_cpu and bytes_each > 2 and library(),
-        "dtype bfloat16": bytes_each > 2,
-        "quantize int8": bytes_each > 1,
-        "quantize int4": bytes_each > 0.5,
-        "a smaller model": True,
-    }
-    problem = f"{reader.folder} needs {size / 2**30:.1f} GiB in {form}, and {free / 2**30:.1f} GiB are free"
-    message = f"{problem}; try {', or '.join(way for way, helps in ways.items() if helps)}"
-    if on_cpu and sys.platform != "linux":  # there, what is free is a guess
-        warn(message)
-    else:
-        raise OSError(message)
-
-
-def room_on_host() -> int:
-    """The bytes that this process may still take: with swap, and within `ulimit -v`."""
-    room = free_host_memory()
-    if sys.platform == "linux":
-        import resource
-
-        with suppress(OSError, ValueError):  # a sandbox without /proc
-            room += 1024 * field_of(Path("/proc/meminfo"), "SwapFree")
-            if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-                room = min(room, limit - 1024 * field_of(Path("/proc/self/status"), "VmSize"))
-    return room
+    """A checkpoint of one of model.py's families. If engine/ has been deleted, its layers stay ordinary ones."""
+    try:
+        from engine.loading import read_for_engine
+    except ModuleNotFoundError:
+        if quantize is not None:
+            raise
+        return read_model(Reader(folder, adapter, devices, dtype, quiet))
+    return read_for_engine(folder, adapter, devices, dtype, quantize, trainable, quiet)

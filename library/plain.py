@@ -1,6 +1,6 @@
 """The plain loop: generate.py's left-padded batch, for rows that each have their own options."""
 
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from checkpoint.devices import exclusive
+from generate import generate_tokens
 from kvcache import KVCache
 from model import Transformer
 from report import collect, warn_of_results
@@ -22,6 +23,11 @@ from task import as_many, check_batch_size, read_requests, start_task
 from tokenizer import Tokenizer
 
 NO_BEAMS = "the plain loop has no beam search: use generate, or leave out --plain"
+
+
+def greedy(model: Transformer, prompts: list[list[int]], eos_ids: Collection[int], limit: int) -> list[list[int]]:
+    """Continue each prompt with its likeliest tokens, in the root's own loop."""
+    return generate_tokens(model, prompts, eos_ids, limit)
 
 
 def generate_batch(

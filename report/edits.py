@@ -18,7 +18,7 @@ from tokenizer import Tokenizer
 ROOT = Path(__file__).parents[1]
 # Checksums of the code that the folders were written from. If you edit both sides alike, put the new numbers here.
 UNEDITED = {
-    "generate.py": 2412078322,
+    "generate.py": 2261506851,
     "kvcache.py": 1392219866,
     "constrain.py": 1315414101,
     "model.py's attend_causal": 2880717715,

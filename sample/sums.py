@@ -29,8 +29,10 @@ def log(values: Tensor) -> Tensor:
 
 
 def has_c(values: Tensor) -> bool:
-    from engine.build import library  # not at the top, as the engine imports this folder
-
+    try:
+        from engine.build import library  # not at the top, as the engine imports this folder
+    except ModuleNotFoundError:  # engine/ may be deleted
+        return False
     return values.is_cpu and library() is not None
 
 

@@ -35,6 +35,8 @@ except ImportError as error:
     cure = "this needs lm-evaluation-harness: pip install 'lm_eval>=0.4.13'"
     raise (SystemExit if __name__ == "__main__" else ImportError)(cure) from error
 
+UNFINISHED = "ended inside their reasoning, so their answers are empty; raise max_gen_toks"
+UNMARKED = "lack think_end_token, so any reasoning in them is graded too"
 log = logging.getLogger("lm_eval.models.nanobatch")  # so that it shows among the harness's own lines
 
 Pair = tuple[list[int], list[int]]  # a context and its continuation
@@ -200,7 +202,8 @@ class NanobatchLM(TemplateLM):  # type: ignore[misc]
         texts, troubles = [""] * len(requests), Counter[str | None]()
         for result in self.run(start, contexts, "Running generate_until requests", disable_tqdm):
             args = requests[result.index].args
-            texts[result.index], trouble = self.answer(args[0], result, asked[result.index].stops)
+            trouble = self.trouble_with(args[0], result)
+            texts[result.index] = "" if trouble == UNFINISHED else self.answer(result, asked[result.index].stops)
             troubles[trouble] += 1
             self.cache_hook.add_partial("generate_until", args, texts[result.index])
         for trouble in filter(None, troubles):
@@ -222,23 +225,27 @@ class NanobatchLM(TemplateLM):  # type: ignore[misc]
             raise ValueError("a request has one answer, so n must be 1; a task asks for several with `repeats`")
         return request
 
-    def answer(self, context: str, result: Result, stops: list[str]) -> tuple[str, str | None]:
-        """The text to grade, and what to warn of. As in transformers, a SentencePiece text loses its first space."""
+    def answer(self, result: Result, stops: list[str]) -> str:
+        """Decoded as transformers does it, which drops the space at the start of a SentencePiece text."""
         if result.reasoning is not None:  # asked for with our own option, reasoning_end
-            return (result.text or "").lstrip(), None
+            return (result.text or "").lstrip()
         ids, marker = [token for token in result.token_ids if token not in self.tokenizer.eos_ids], self.think_end_token
-        decode, trouble = self.tokenizer.splitter.decode, None
-        if marker is not None:
-            opening, end = self.think_tags
-            spelled = decode(ids, skip_special_tokens=False)
-            if end not in spelled and (self.opens_reasoning(context) or (opening != end and opening in spelled)):
-                return "", "ended inside their reasoning, so their answers are empty; raise max_gen_toks"
-            if end not in spelled and not context.rstrip().endswith(end):
-                trouble = "lack think_end_token, so any reasoning in them is graded too"
-        if isinstance(marker, int):
+        if isinstance(marker, int):  # by its id, as a special token leaves no trace in the text
             after = max((at + 1 for at, token in enumerate(ids) if token == marker), default=0)
-            return postprocess_generated_text(decode(ids[after:]).lstrip(), stops, None), trouble
-        return postprocess_generated_text(decode(ids), stops, marker), trouble
+            return str(postprocess_generated_text(self.tokenizer.splitter.decode(ids[after:]).lstrip(), stops, None))
+        return str(postprocess_generated_text(self.tokenizer.splitter.decode(ids), stops, marker))
+
+    def trouble_with(self, context: str, result: Result) -> str | None:
+        """What to warn of, if the text should have an end of reasoning and has none."""
+        if result.reasoning is not None or self.think_end_token is None:
+            return None
+        opening, end = self.think_tags
+        spelled = self.tokenizer.splitter.decode(result.token_ids, skip_special_tokens=False)
+        if end in spelled:
+            return None
+        if self.opens_reasoning(context) or (opening != end and opening in spelled):
+            return UNFINISHED
+        return None if context.rstrip().endswith(end) else UNMARKED
 
     @property
     def think_tags(self) -> tuple[str, str]:

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from checkpoint import find_checkpoint, read_config
-from library.loading import bits_of
 from model import Transformer
 from tokenizer import load_tokenizer
 
@@ -35,7 +34,7 @@ def real_models(request):
 
 def load_stand_in(name, device=None, dtype=None, quantize=None, **options):
     """A narrow random network with a real model's tokenizer and context. Other names get SmolLM2's."""
-    bits_of(quantize)  # refuses an unknown kind
+    assert quantize in (None, "int8", "int4")
     return stand_in(name if name in FIXTURES else SMOLLM)
 
 

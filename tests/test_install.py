@@ -144,7 +144,7 @@ def test_the_plain_loop_needs_no_engine(tiny_folder):
 import sys
 sys.modules["engine"] = sys.modules["jobs"] = sys.modules["transformers"] = None
 from generate import generate_batch, load
-print(generate_batch(*load(sys.argv[1], "cpu"), "Hi", regex="yes")[0].text)
+print(generate_batch(*load(sys.argv[1], "cpu"), "Hi", regex="yes", temperature=1.0, logprobs=1)[0].text)
 """
     assert run([sys.executable, "-c", script, tiny_folder], ROOT) == "yes\n"
 

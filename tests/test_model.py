@@ -460,7 +460,8 @@ def test_dtypes(tmp_path):
         ("gpt_neox", {"dtype": "float16"}, torch.float32),
     ],
 )
-def test_the_default_dtype_on_a_gpu(family_folder, family, saved, expected):
+def test_the_default_dtype_on_a_gpu(family_folder, family, saved, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     assert default_dtype(saved, read_config(family_folder(family))[1], torch.device("cuda")) == expected
 
 

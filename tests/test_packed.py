@@ -18,7 +18,7 @@ from tiny import FAMILIES, save_tiny, tiny_reference
 from torch import nn
 from torch.testing import assert_close
 
-import library.loading
+import engine.loading
 import report.totals
 from checkpoint import Weights, find_checkpoint
 from engine.kernels import FLOAT16, FLOAT32
@@ -173,7 +173,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_read(tmp_path, monkeypa
     monkeypatch.setattr(Weights, "read", None)
     with pytest.raises(OSError, match=r"needs 73728\.0 GiB in float32.*trainable=False.*quantize int4"):
         load(tmp_path)
-    monkeypatch.setattr(library.loading, "free_host_memory", lambda: 2**30)
+    monkeypatch.setattr(engine.loading, "free_host_memory", lambda: 2**30)
     with pytest.raises(OSError, match=r"in int8.* try quantize int4, or a smaller model"):
         load(tmp_path, quantize="int8")
 

@@ -16,9 +16,9 @@ from tiny import FAMILIES, save_tiny
 from torch.testing import assert_close
 
 from checkpoint import load_model
-from checkpoint.packed_format import checksum
 from engine import kernels
 from engine.packed import Packed
+from engine.packed_format import checksum
 from generate import load, save
 
 pytestmark = [pytest.mark.cpu, needs_kernels, pytest.mark.filterwarnings("ignore:quantised weights")]
