@@ -1,7 +1,6 @@
 """Speed, memory and perplexity in int8 and int4: python bench/precision.py [--device cuda]"""
 
-import math
-
+import torch
 from measuring import common_flags, publish, table
 from table import measure
 from workloads import QUESTIONS, SMOLLM
@@ -18,13 +17,13 @@ for kind in None, "int8", "int4":
     model, tokenizer = load(flags.model, flags.device, flags.dtype, kind, trainable=False)
     texts = [tokenizer.encode(text) for text in TEXTS]
     scores = score(model, tokenizer, [ids[:1] for ids in texts], [ids[1:] for ids in texts], quiet=True)
-    logprobs = [logprob for own in scores for logprob in own]
-    perplexity = math.exp(-sum(logprobs) / len(logprobs))
+    logprobs = torch.tensor([logprob for own in scores for logprob in own])
     if kind is None:
-        base_rate, base_perplexity = report["rate"], perplexity
+        base_rate, base_logprobs = report["rate"], logprobs
+    change = logprobs - base_logprobs  # in perplexity, rises and falls cancel; so their mean size is given too
     name = kind or flags.dtype
     speeds.append([name, f"{report['rate']:.0f}", f"{report['rate'] / base_rate:.2f}x", f"{report['peak']:.2f}"])
-    losses.append([name, f"{perplexity:.2f}", f"{perplexity / base_perplexity - 1:+.1%}"])
+    losses.append([name, f"{(-change.mean()).expm1():+.1%}", f"{change.abs().mean():.2f}"])
 
 publish("precision", table(["weights", "chat, tok/s", "gain", "peak (GiB)"], speeds))
-print("\n" + table(["weights", f"perplexity over {len(logprobs):,} tokens", "loss"], losses))  # for docs/models.md
+print("\n" + table(["weights", "perplexity", "change in a log-probability"], losses))  # for docs/models.md

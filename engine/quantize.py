@@ -31,6 +31,7 @@ LEVELS = (-32, -23, -18, -14, -10, -7, -4, -1, 2, 5, 8, 11, 14, 18, 23, 29)
 TARGETS = (-33, -31, 29)  # where a group's largest weight may go. Each is tried, and the least error wins
 KINDS = {8: INT8, 4: INT4}
 SAMPLE = 256  # rows that `mean` and `spread` are taken from. The identity above holds for any, so a few will do
+LARGEST_INPUT = 64  # the most that an input channel counts for in `spread`, as a multiple of the median one
 
 
 class QuantizedLinear(PackedLinear):
@@ -82,6 +83,9 @@ def quantize(parts: Sequence[Tensor], bits: int, inputs: Tensor | None = None) -
         # The error goes as sum((spread x)^2) sum((W / spread)^2), which is least for spread = sqrt(|W| / |x|).
         # A channel that is small in so few inputs may be large in others, so each gets at least the usual size.
         power = inputs.double().square().mean(0)
+        # A text's first token has channels thousands of times the usual size. Their weights would grow to match, and
+        # leave few levels for the others that share their scale.
+        power = power.clamp(max=LARGEST_INPUT**2 * power.median())
         spread = (spread / floored((power + 2 * power.median()).sqrt())).sqrt()
     # Few digits are kept, so that the order of these sums, which depends on the CPU, cannot change the model.
     shift = {"mean": mean.bfloat16().float(), "spread": spread.bfloat16().float()}

@@ -128,6 +128,14 @@ def test_likely_inputs_lessen_the_error(build):
     assert with_inputs < 0.6 * without
 
 
+def test_one_token_with_a_huge_channel_does_not_coarsen_the_weights(build):
+    linear, (seen, unseen) = random_linear(256, 64), torch.randn(2, 32, 256)
+    seen[0, 7] = 1e5
+    layers = (QuantizedLinear(linear, 8, quantize([linear.weight], 8, inputs)) for inputs in (None, seen))
+    without, with_inputs = (relative_error(layer(unseen), linear(unseen)) for layer in layers)
+    assert with_inputs < 1.5 * without
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_is_close_in_int8(tmp_path, family):
     ids, folder = torch.arange(3, 447, 12), save_tiny(tmp_path, family)
