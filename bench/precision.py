@@ -23,7 +23,7 @@ for kind in None, "int8", "int4":
     change = logprobs - base_logprobs  # in perplexity, rises and falls cancel; so their mean size is given too
     name = kind or flags.dtype
     speeds.append([name, f"{report['rate']:.0f}", f"{report['rate'] / base_rate:.2f}x", f"{report['peak']:.2f}"])
-    losses.append([name, f"{(-change.mean()).expm1():+.1%}", f"{change.abs().mean():.2f}"])
+    losses.append([name, f"{(-change.mean()).expm1():+z.1%}", f"{change.abs().mean():.2f}"])
 
 publish("precision", table(["weights", "chat, tok/s", "gain", "peak (GiB)"], speeds))
 print("\n" + table(["weights", "perplexity", "change in a log-probability"], losses))  # for docs/models.md
