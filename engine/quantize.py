@@ -81,12 +81,13 @@ def quantize(parts: Sequence[Tensor], bits: int, inputs: Tensor | None = None) -
     spread = floored(sample.sub_(mean).square_().mean(0).sqrt_())
     if inputs is not None:
         # The error goes as sum((spread x)^2) sum((W / spread)^2), which is least for spread = sqrt(|W| / |x|).
-        # A channel that is small in so few inputs may be large in others, so each gets at least the usual size.
         power = inputs.double().square().mean(0)
+        usual = power.median()
         # A text's first token has channels thousands of times the usual size. Their weights would grow to match, and
         # leave few levels for the others that share their scale.
-        power = power.clamp(max=LARGEST_INPUT**2 * power.median())
-        spread = (spread / floored((power + 2 * power.median()).sqrt())).sqrt()
+        power = power.clamp(max=LARGEST_INPUT**2 * usual)
+        # A channel that is small in so few inputs may be large in others, so each gets at least the usual size.
+        spread = (spread / floored((power + 2 * usual).sqrt())).sqrt()
     # Few digits are kept, so that the order of these sums, which depends on the CPU, cannot change the model.
     shift = {"mean": mean.bfloat16().float(), "spread": spread.bfloat16().float()}
     if library() is None:
