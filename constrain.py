@@ -12,7 +12,7 @@ It takes three steps, one for each section below:
     3. DFA -> mask    a token is allowed if the DFA can read all its bytes
 
 The machine reads bytes and not characters, because a token may hold half a character.
-schema/ does the same for JSON Schema and grammars, and is tested against this file.
+nanobatch/schema/ does the same for JSON Schema and grammars, and is tested against this file.
 """
 
 import re
@@ -20,7 +20,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -238,17 +238,3 @@ class FSM:
         for byte in self.token_bytes[token]:
             state = self.transitions(state)[byte]
         return state
-
-
-# `from constrain import Guide, from_regex` imports them from schema/ at that moment. Nothing above needs them.
-if TYPE_CHECKING:
-    from schema import *  # noqa: F403
-else:
-
-    def __getattr__(name: str) -> Any:
-        if not name.startswith("_"):
-            import schema as folder
-
-            if name in folder.__all__:
-                return getattr(folder, name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

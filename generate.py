@@ -1,7 +1,7 @@
 """Batched text generation: python generate.py --prompts file.txt
 
 Start here, then read kvcache.py, model.py, tokenizer.py and constrain.py. These five files are a whole program.
-Where the folders are beside them, the command runs the folders' faster loop instead; --reference runs this one.
+Where nanobatch/ is beside them, the command runs its faster loop instead; --reference runs this one.
 
 Shapes: B rows in the batch, T tokens fed in a step, V tokens in the vocabulary.
 """
@@ -11,8 +11,9 @@ import json
 import math
 import sys
 from collections.abc import Collection, Sequence
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -114,7 +115,7 @@ def parse_args(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, help="makes sampling repeatable")
     parser.add_argument("--regex", help="the whole completion must match this")
     parser.add_argument("--no-chat", action="store_true", help="skip the model's chat template")
-    parser.add_argument("--reference", action="store_true", help="run these five files even if the folders are there")
+    parser.add_argument("--reference", action="store_true", help="run these five files even if nanobatch/ is there")
     args, unknown = parser.parse_known_args(argv)
     if unknown:
         raise ValueError(f"the five reference files lack {' '.join(unknown)}; --reference --help lists their flags")
@@ -172,8 +173,8 @@ def run(args: argparse.Namespace) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if HAS_FOLDERS and "--reference" not in argv:
-        from library import main as full_command
+    if Path(__file__).with_name("nanobatch").is_dir() and "--reference" not in argv:
+        from nanobatch.cli import main as full_command
 
         return full_command(argv)
     try:
@@ -184,22 +185,11 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-# ------------------------------------------------------------------------------------------- what the folders add
-# `from generate import load, generate` imports them at that moment. Nothing above needs them.
-
-HAS_FOLDERS = all(Path(__file__).with_name(name).is_dir() for name in ("library", "jobs", "engine"))
-__all__ = ["generate", "generate_batch", "generate_tokens", "greedy", "load", "main", "run_batch", "save", "score"]
-
-if TYPE_CHECKING:
-    from library import generate, generate_batch, greedy, load, run_batch, save, score
-else:
-
-    def __getattr__(name: str) -> Any:
-        if name not in (*__all__, "run_plain"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        import library as folders
-
-        return getattr(folders, name)
+def __getattr__(name: str) -> Any:
+    """`from generate import load, generate` gives the package's functions, which are imported at that moment."""
+    if name not in ("load", "generate", "score", "save", "generate_batch"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("nanobatch"), name)
 
 
 if __name__ == "__main__":

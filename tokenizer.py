@@ -114,12 +114,6 @@ class Tokenizer:
     def ids_by_bytes(self) -> dict[bytes, int]:
         return {data: i for i, data in enumerate(self.token_bytes)}
 
-    def encode_continuation(self, text: str) -> list[int]:
-        """Ids whose bytes are exactly `text`, to follow other text. Only the folders need this, and they have it."""
-        from row.continuation import encode_continuation
-
-        return encode_continuation(self, text)
-
 
 def split(splitter: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
     if len(text) > 20_000:  # only as a batch, for which it starts threads, does the library let other threads run

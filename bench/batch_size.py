@@ -8,7 +8,7 @@ import torch
 from measuring import ROOT, bandwidth, common_flags, matmul_rate, publish, table, timed
 from workloads import SMOLLM, SMOLLM_360M
 
-from generate import generate, load
+from nanobatch import generate, load
 
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
 NEW_TOKENS = 32

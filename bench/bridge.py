@@ -14,7 +14,7 @@ from measuring import hardware, in_turns, table
 from transformers import AutoModelForCausalLM
 from workloads import SMOLLM, WORKLOADS
 
-from generate import generate, load
+from nanobatch import generate, load
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 KEEP_MEMORY = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(4 * 10**9))

@@ -9,8 +9,7 @@ import warnings
 from measuring import ROOT, common_flags, in_turns, publish, table, timed
 from workloads import QUESTIONS, SMOLLM, asking
 
-from engine import Engine
-from generate import generate, load
+from nanobatch import Engine, generate, load
 
 warnings.simplefilter("ignore")
 flags = common_flags(__doc__).parse_args()

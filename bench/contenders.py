@@ -33,8 +33,7 @@ def context():
 
 
 def nanobatch(name, device, dtype, quantize):
-    from engine import Engine
-    from generate import load
+    from nanobatch import Engine, load
 
     engine = Engine(*load(name, device, dtype, quantize, trainable=False), quiet=True)
     return lambda prompts: [first.text for [first] in sorted(engine.run(prompts), key=lambda own: own[0].index)]
@@ -46,7 +45,7 @@ def without_compiler(*arguments, **options):
 
 
 def plain_loop(name, device, dtype, quantize):
-    from generate import generate_batch, load
+    from nanobatch import generate_batch, load
 
     loop = functools.partial(generate_batch, *load(name, device, dtype, quantize), batch_size=PADDED_BATCH, quiet=True)
     return lambda prompts: [result.text for result in loop(prompts)]

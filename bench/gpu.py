@@ -22,13 +22,12 @@ import tokenizers
 import torch
 from measuring import timed
 
-from checkpoint.devices import native_dtype, parse_devices, parse_dtype
-from engine import Engine
-from engine.attention import FLASH_PAGE
-from engine.memory import free_memory, is_out_of_memory
-from engine.runner import Runner
-from generate import generate_batch
 from model import FAMILIES, Transformer, make_config
+from nanobatch import Engine, generate_batch
+from nanobatch.checkpoint.devices import native_dtype, parse_devices, parse_dtype
+from nanobatch.engine.attention import FLASH_PAGE
+from nanobatch.engine.runner import Runner
+from nanobatch.kernels.memory import free_memory, is_out_of_memory
 from tokenizer import Tokenizer
 
 LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500000.0, "rms_norm_eps": 1e-5}

@@ -13,7 +13,7 @@ from measuring import hardware, publish, table, timed
 from transformers import PreTrainedTokenizerFast
 from workloads import GSM8K, QUESTIONS, SMOLLM
 
-from serve.harness import NanobatchLM
+from nanobatch.serve.harness import NanobatchLM
 
 logging.disable(logging.WARNING)
 count = int(sys.argv[1]) if sys.argv[1:] else 32

@@ -42,8 +42,9 @@ def matmul_rate(device, dtype):
     a = torch.randn(size, size, device=device, dtype=dtype)
     ways = [lambda: (a @ a)[0, 0].item()]
     if device == "cpu" and dtype == torch.float32:
-        from engine import build, kernels
-        from engine.packed import packed_linear
+        from nanobatch.kernels import bindings as kernels
+        from nanobatch.kernels import build
+        from nanobatch.kernels.packed import packed_linear
 
         if torch.backends.mkldnn.is_available():
             b = a.to_mkldnn()
@@ -56,7 +57,7 @@ def matmul_rate(device, dtype):
 
 def bandwidth(device):
     """Bytes a second, reading a tensor that is far larger than the caches."""
-    from engine.memory import uninitialised
+    from nanobatch.kernels.memory import uninitialised
 
     data = uninitialised((2**27,), torch.float32, device).fill_(1)  # on huge pages, as the weights are
     return data.nbytes / min(timed(lambda: data.sum().item())[0] for _ in range(20))

@@ -11,8 +11,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from generate import load
 from kvcache import KVCache
+from nanobatch import load
 
 PROMPT_LENGTHS = {"eight of 32 tokens": [32] * 8, "seven of 16, one of 144": [16] * 7 + [144]}  # 256 tokens in each
 NEW_TOKENS = 6

@@ -5,7 +5,7 @@ from measuring import common_flags, publish, table
 from table import measure
 from workloads import QUESTIONS, SMOLLM
 
-from generate import load, score
+from nanobatch import load, score
 
 TEXTS = ["\n\n".join(QUESTIONS[start : start + 8]) for start in range(0, 64, 8)]
 

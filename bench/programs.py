@@ -10,8 +10,7 @@ import sys
 from measuring import ROOT, hardware, publish, table, timed
 from workloads import SMOLLM
 
-from engine import Engine
-from generate import load
+from nanobatch import Engine, load
 
 
 class Recording(Engine):

@@ -16,7 +16,7 @@ from pathlib import Path
 from measuring import ROOT, hardware, publish, table, timed
 from workloads import QUESTIONS, SMOLLM
 
-from generate import generate, load
+from nanobatch import generate, load
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=SMOLLM)

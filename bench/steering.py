@@ -7,7 +7,7 @@ import torch
 from measuring import common_flags, hardware, in_turns, publish, table
 from workloads import WORKLOADS
 
-from generate import generate, load
+from nanobatch import generate, load
 
 parser = common_flags(__doc__)
 parser.add_argument("--model", default=WORKLOADS["chat"][0])

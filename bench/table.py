@@ -14,7 +14,7 @@ from pathlib import Path
 from measuring import ROOT, common_flags, hardware, table
 from workloads import LLAMA_SLOTS, SMOLLM, WORKLOADS
 
-from checkpoint import find_checkpoint
+from nanobatch.checkpoint import find_checkpoint
 from tokenizer import load_tokenizer
 
 PEERS = ["vLLM", "llama.cpp", "transformers", "no compiler", "plain loop"]

@@ -11,12 +11,13 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from constrain import FSM
-from engine.paged import PAGE
-from engine.scheduler import Scheduler
-from generate import generate_tokens, load
+from generate import generate_tokens
 from kvcache import visible
-from request import job_defaults
-from task import read_requests, start_task
+from nanobatch import load
+from nanobatch.decode.start import read_requests, start_task
+from nanobatch.engine.scheduler import Scheduler
+from nanobatch.kernels.bindings import PAGE
+from nanobatch.request.reading import job_defaults
 
 PROMPTS = ["Thank you", "One, two,", "Humans first walked on the Moon in"]
 REGEX = r" \d{4} during Apollo \d\d"

@@ -9,7 +9,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from generate import generate, generate_batch, load
+from nanobatch import generate, generate_batch, load
 
 TEXT = """The ferry left the harbour at six, before the bakers had opened. Most of the passengers were asleep, but a
 girl in a yellow coat stood at the rail and counted the gulls. Her uncle had promised that the island had a library."""

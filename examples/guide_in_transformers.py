@@ -4,10 +4,11 @@ Any loop can use one: mask the logits before each token is chosen, and advance t
 """
 
 import torch
-from nanobatch.checkpoint import find_checkpoint
-from nanobatch.constrain import Guide, from_regex
-from nanobatch.tokenizer import load_tokenizer
 from transformers import AutoModelForCausalLM
+
+from nanobatch.checkpoint.hub import find_checkpoint
+from nanobatch.schema import Guide, from_regex
+from nanobatch.tokenizer import load_tokenizer
 
 folder = find_checkpoint("openai-community/gpt2")
 model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), load_tokenizer(folder)

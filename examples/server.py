@@ -7,6 +7,7 @@ It needs `pip install fastapi uvicorn`. For OpenAI's routes alone, `nanobatch se
 """
 
 import uvicorn
+
 from nanobatch import Engine, load
 from nanobatch.serve.app import make_app
 

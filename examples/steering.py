@@ -1,6 +1,7 @@
 """Find the direction from gloom to joy in a model's hidden states, and steer along it: python examples/steering.py"""
 
 import torch
+
 from nanobatch import generate, load
 
 LAYER = 6

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+
 from nanobatch import generate, load
 
 TEXT = "The lighthouse keeper is a small grey cat named Biscuit, who sleeps all day and polishes the lamp at night."

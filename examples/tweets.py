@@ -6,8 +6,9 @@ The schema guarantees the form of each answer. Whether the answer is true is up 
 from pathlib import Path
 from typing import Literal
 
-from nanobatch import generate, load
 from pydantic import BaseModel, Field
+
+from nanobatch import generate, load
 
 
 class Report(BaseModel):

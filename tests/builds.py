@@ -12,10 +12,10 @@ from unittest import mock
 import pytest
 import torch
 
-from engine.build import library
-from engine.paged import Chunk
-from engine.runner import Runner
 from model import ACTIVATIONS, Config, Transformer
+from nanobatch.engine.paged import Chunk
+from nanobatch.engine.runner import Runner
+from nanobatch.kernels.build import library
 
 IS_ARM = platform.machine() in ("arm64", "aarch64")
 CPU_FLAGS = Path("/proc/cpuinfo").read_text().split() if platform.system() == "Linux" and not IS_ARM else []

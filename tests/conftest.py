@@ -12,16 +12,7 @@ import tiny as tiny_module
 import torch
 from tiny import save_tiny
 
-from tokenizer import load_tokenizer
-
 ROOT = Path(__file__).resolve().parents[1]
-
-
-class RootIsNoPackage:
-    """For its __init__.py, pytest would import the checkout under its folder's name, which may be any text."""
-
-    def pytest_collect_directory(self, path, parent):
-        return pytest.Dir.from_parent(parent, path=path) if path.resolve() == ROOT else None
 
 
 def pytest_addoption(parser):
@@ -29,7 +20,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.pluginmanager.register(RootIsNoPackage())  # a conftest's own hooks do not reach the folder above it
     config.addinivalue_line("markers", "cpu: is about the CPU's own code, so --device skips it")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
     try:
@@ -52,10 +42,9 @@ def pytest_collection_modifyitems(items):
 
 
 def load_pair(name):
-    from checkpoint import find_checkpoint, load_model  # not at the top: tests/root/ runs without the folders
+    from nanobatch import load  # not at the top: tests/root/ runs without the package
 
-    folder = find_checkpoint(name)
-    return load_model(folder, tiny_module.DEVICE, "float32"), load_tokenizer(folder)
+    return load(name, tiny_module.DEVICE, "float32")
 
 
 @pytest.fixture(scope="session")

@@ -15,10 +15,10 @@ from types import SimpleNamespace
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from jobs.cli import run_command
-from jobs.job import Backend
-from report import warn_of_results
-from request import Result
+from nanobatch.jobs.cli import run_command
+from nanobatch.jobs.job import Backend
+from nanobatch.request.advice import warn_of_results
+from nanobatch.request.result import Result
 
 
 def answer(request):

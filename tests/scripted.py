@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from generate import generate, generate_batch
+from nanobatch import generate, generate_batch
 
 both_loops = pytest.mark.parametrize("loop", [generate, generate_batch])
 

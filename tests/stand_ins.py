@@ -1,30 +1,25 @@
 """For the tests that run the examples and the docs: this checkout under its installed name, and quick models."""
 
-import importlib.util
-import sys
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from checkpoint import find_checkpoint, read_config
 from model import Transformer
+from nanobatch.checkpoint import find_checkpoint
+from nanobatch.checkpoint.files import read_config
 from tokenizer import load_tokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FIXTURES = {"openai-community/gpt2": "gpt2", "EleutherAI/pythia-70m": "pythia", SMOLLM: "smollm"}  # of conftest.py
 
-# `import nanobatch` finds these files, whether or not some copy of the project is installed.
-spec = importlib.util.spec_from_file_location("nanobatch", ROOT / "__init__.py")
-sys.modules["nanobatch"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules["nanobatch"])
-
 
 def replace_load(monkeypatch, load):
-    monkeypatch.setattr("library.load", load)
-    monkeypatch.setattr("library.command.load", load)
+    monkeypatch.setattr("nanobatch.load", load)
+    monkeypatch.setattr("nanobatch.jobs.backend.load", load)
+    monkeypatch.setattr("nanobatch.serve.command.load", load)
 
 
 def real_models(request):

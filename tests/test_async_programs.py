@@ -6,7 +6,7 @@ import runpy
 import pytest
 from stand_ins import ROOT, SMOLLM, load_stand_in
 
-from engine import Engine
+from nanobatch import Engine
 
 example = runpy.run_path(str(ROOT / "examples/programs.py"))
 

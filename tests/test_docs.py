@@ -21,7 +21,8 @@ from stand_ins import ROOT, load_stand_in, real_models, replace_load
 
 from generate import main
 from model import ACTIVATIONS, FAMILIES
-from request import OPTIONS, Result
+from nanobatch.request.options import OPTIONS
+from nanobatch.request.result import Result
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run -->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from builds import built_for
 
-from engine import attention
+from nanobatch.engine import attention
 
 pytestmark = pytest.mark.cpu
 TINY = ["--device", "cpu", "--shapes", "tiny"]

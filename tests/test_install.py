@@ -1,22 +1,23 @@
 """Build the wheel without a network, install it, and use it among someone else's files."""
 
+import ast
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 from importlib import import_module
-from itertools import takewhile
 from pathlib import Path
 
 import pytest
 
-from generate import generate
-from install.spelling import FILES, FOLDERS
+import nanobatch
+from nanobatch import generate
 
 ROOT = Path(__file__).resolve().parents[1]
+FILES = ["generate", "model", "kvcache", "tokenizer", "constrain"]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 TREE = "nano batch-0.1"  # a download has no .git, and a name that Python cannot import
 OFFLINE = ["--no-index", "--no-deps", "--no-cache-dir"]
@@ -55,7 +56,7 @@ def editable(wheel):
 @pytest.fixture
 def project(tmp_path):
     """A user's folder, in which every one of our module names is taken."""
-    for name in [*FILES, *FOLDERS, "install"]:
+    for name in [*FILES, "engine", "schema", "request"]:
         (tmp_path / f"{name}.py").write_text("raise SystemExit(f'imported the user\\'s own {__name__}')")
     (tmp_path / "file.txt").write_text("Hello\nthere is a\n")
     return tmp_path
@@ -69,9 +70,12 @@ def expected(tiny):
 def test_wheel_holds_only_the_product(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
-    patterns = ["*.py", *(f"{folder}/**/*.{kind}" for folder in [*FOLDERS, "install"] for kind in ("py", "c", "h"))]
-    sources = [path for pattern in patterns for path in ROOT.glob(pattern)]
-    assert names == {"nanobatch/py.typed"} | {f"nanobatch/{path.relative_to(ROOT).as_posix()}" for path in sources}
+        for name in FILES[1:]:
+            assert archive.read(f"nanobatch/{name}.py") == (ROOT / f"{name}.py").read_bytes()
+    sources = {
+        path.relative_to(ROOT).as_posix() for kind in ("py", "c", "h") for path in ROOT.glob(f"nanobatch/**/*.{kind}")
+    }
+    assert names == sources | {"nanobatch/py.typed", *(f"nanobatch/{name}.py" for name in FILES[1:])}
 
 
 def test_the_tests_run_whatever_the_folder_is_called(wheel):
@@ -79,32 +83,30 @@ def test_the_tests_run_whatever_the_folder_is_called(wheel):
     assert "2 passed" in run([sys.executable, "-m", "pytest", "-q", *tests], wheel.parent / TREE)
 
 
-def test_the_roots_tests_need_no_folder(tmp_path):
+def test_the_roots_tests_need_no_package(tmp_path):
     for name in FILES:
         shutil.copy(ROOT / f"{name}.py", tmp_path)
     shutil.copytree(ROOT / "tests", tmp_path / "tests")
     assert " passed" in run([sys.executable, "-m", "pytest", "-q", "tests/root", "-k", "windows"], tmp_path)
 
 
-def test_installed_command(site, project, tiny_folder, expected):
+@pytest.mark.parametrize("as_module", [False, True])
+def test_installed_command(site, project, tiny_folder, expected, as_module):
+    command = [sys.executable, "-m", "nanobatch"] if as_module else [site / "bin/nanobatch"]
     flags = ["--prompts", "file.txt", "--model", tiny_folder, "--max-new-tokens", "8", "--device", "cpu"]
-    output = run([site / "bin/nanobatch", *flags], project, PYTHONPATH=os.pathsep.join([str(project), str(site)]))
+    output = run([*command, *flags], project, PYTHONPATH=os.pathsep.join([str(project), str(site)]))
     assert [json.loads(line)["text"] for line in output.splitlines()] == expected
 
 
 SCRIPT = """
-import inspect, json, pickle, site, sys
-sys.meta_path[:] = [finder for finder in sys.meta_path if "nanobatch" not in repr(finder)]  # the tests' own install
-sys.modules.pop(next((name for name in sys.modules if "editable___nanobatch" in name), None), None)
+import json, pickle, site, sys
 sys.path.insert(1, sys.argv[2])
 site.addsitedir(sys.argv[2])
+sys.path[:] = [path for path in sys.path if path != sys.argv[3]]  # the tests' own install
 
-import nanobatch.constrain
-assert "torch" not in sys.modules
-from nanobatch import Engine, generate, load, score
-import nanobatch.generate, nanobatch.engine, nanobatch.jobs.backend
-assert nanobatch.generate.load is load and nanobatch.engine.Engine is Engine and nanobatch.generate.score is score
-assert "prompts" in inspect.signature(generate).parameters and pickle.loads(pickle.dumps(generate)) is generate
+from nanobatch import Engine, Result, Row, __version__, generate, generate_batch, load, save, score
+from nanobatch.constrain import FSM
+assert pickle.loads(pickle.dumps(generate)) is generate
 results = generate(*load(sys.argv[1], "cpu"), ["Hello", "there is a"], max_new_tokens=8)
 print(json.dumps([load.__code__.co_filename, [result.text for result in results]]))
 """
@@ -113,7 +115,7 @@ print(json.dumps([load.__code__.co_filename, [result.text for result in results]
 @pytest.mark.parametrize("kind", ["site", "editable"])
 def test_installed_import(kind, request, wheel, project, tiny_folder, expected):
     (project / "script.py").write_text(SCRIPT)
-    command = [sys.executable, "script.py", tiny_folder, request.getfixturevalue(kind)]
+    command = [sys.executable, "script.py", tiny_folder, request.getfixturevalue(kind), ROOT]
     source, texts = json.loads(run(command, project, PYTHONPATH=""))
     assert Path(source).is_relative_to(wheel.parent / {"site": "site", "editable": TREE}[kind])
     assert texts == expected
@@ -133,38 +135,42 @@ generate(model, tokenizer, "Hi", top_k="three")  # type: ignore[arg-type]
 
 
 def test_in_a_checkout_both_spellings_are_one_module():
-    import stand_ins  # noqa: F401  (it makes this checkout the package)
-
-    for name in ("constrain", "engine", "engine.callers", "generate", "request"):
+    for name in FILES[1:]:
         assert import_module(f"nanobatch.{name}") is import_module(name)
+    for name in "load", "generate", "score", "save", "generate_batch":
+        assert getattr(import_module("generate"), name) is getattr(nanobatch, name)
 
 
-def test_the_plain_loop_needs_no_engine(tiny_folder):
-    script = """
-import sys
-sys.modules["engine"] = sys.modules["jobs"] = sys.modules["transformers"] = None
-from generate import generate_batch, load
-print(generate_batch(*load(sys.argv[1], "cpu"), "Hi", regex="yes", temperature=1.0, logprobs=1)[0].text)
-"""
-    assert run([sys.executable, "-c", script, tiny_folder], ROOT) == "yes\n"
-
-
-def test_imports_point_down():
-    """At the top of a file, a folder imports only from those that are further down this list."""
+def test_imports_point_down_and_make_no_cycle():
     layers = [
-        {"serve"},
-        {"jobs"},
-        {"library"},
-        {"engine"},
-        {"task"},
-        set(FOLDERS) - {"serve", "jobs", "library", "engine", "task"},
+        "__main__",
+        "cli",
+        "serve",
+        "jobs",
+        "__init__",
+        "api",
+        "engine",
+        "decode",
+        "checkpoint",
+        "models",
+        "request",
+        "kernels",
+        "schema",
+        "warn",
     ]
-    assert {path.stem for path in ROOT.glob("*.py")} == {"__init__", *FILES}
-    for name in FILES + FOLDERS:
-        above = set().union(*takewhile(lambda layer, name=name: name not in layer, layers))
-        for path in [ROOT / f"{name}.py"] if name in FILES else (ROOT / name).rglob("*.py"):
-            imported = re.findall(r"^(?:from|import) (\w+)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert not above.intersection(imported), path
+    graph = {}
+    for path in (ROOT / "nanobatch").rglob("*.py"):
+        parts = path.relative_to(ROOT / "nanobatch").with_suffix("").parts
+        imported = set()
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and (node.module + ".").startswith("nanobatch."):
+                for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                    is_module = (ROOT / f"{name.replace('.', '/')}.py").exists()
+                    imported.add((name if is_module else node.module).partition(".")[2] or "__init__")
+        graph[".".join(parts).removesuffix(".__init__")] = imported
+        above = layers[: layers.index(parts[0])] if parts[0] in layers else []
+        assert not {name.partition(".")[0] for name in imported}.intersection(above), path
+    TopologicalSorter(graph).prepare()
 
 
 def test_four_files_import_alone(tmp_path):

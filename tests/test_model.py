@@ -8,6 +8,7 @@ import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,12 +19,15 @@ from tiny import DEVICE, FAMILIES, VOCAB_SIZE, save_tiny, tiny_reference
 from torch import nn
 from torch.testing import assert_close
 
-import checkpoint
 import model as model_module
-from checkpoint import default_dtype, find_checkpoint, load_model, read_config
-from engine import kernels
-from generate import generate, generate_batch, score
+import nanobatch
+import nanobatch.checkpoint as checkpoint
 from kvcache import KVCache
+from nanobatch import generate, generate_batch, score
+from nanobatch.checkpoint import find_checkpoint
+from nanobatch.checkpoint.devices import default_dtype
+from nanobatch.checkpoint.files import read_config
+from nanobatch.kernels import blocks as in_c
 from tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -39,7 +43,9 @@ def assert_same_logits(model, reference):
 
 
 def load(folder, **options):
-    return load_model(folder, **({"device": DEVICE, "dtype": "float32"} | options))
+    """The model alone. Many folders here have no tokenizer."""
+    with mock.patch("nanobatch.checkpoint.load.find_tokenizer"):
+        return nanobatch.load(folder, **({"device": DEVICE, "dtype": "float32"} | options))[0]
 
 
 def edit_config(folder, drop=(), **changes):
@@ -409,13 +415,13 @@ def test_a_bad_index_is_refused(folder, index, named):
 MEASURE_LOADING = """
 import re, sys
 from pathlib import Path
-from checkpoint import load_model
+from nanobatch import load
 
 def memory(kind):
     return 1024 * int(re.search(kind + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
 
 before = memory("VmRSS")
-size = sum(p.nbytes for p in load_model(sys.argv[1], "cpu").parameters())
+size = sum(p.nbytes for p in load(sys.argv[1], "cpu")[0].parameters())
 print((memory("VmHWM") - before) / size, "torch._dynamo" in sys.modules or "transformers" in sys.modules)
 """
 
@@ -470,7 +476,7 @@ def test_blocks_are_shared_out_between_devices(tiny, tiny_folder, tmp_path, monk
     assert torch.equal(load(tiny_folder, device="cpu, cpu")(IDS), tiny[0](IDS))
 
     # The meta device stands in for a second GPU: it refuses to mix with the CPU's tensors, but holds no numbers.
-    monkeypatch.setattr(checkpoint.loading, "parse_devices", lambda _: [torch.device("cpu"), torch.device("meta")])
+    monkeypatch.setattr(checkpoint.reader, "parse_devices", lambda _: [torch.device("cpu"), torch.device("meta")])
     model = load(save_tiny(tmp_path, num_hidden_layers=4))
     assert [block.mlp.up.weight.device.type for block in model.blocks] == ["cpu", "cpu", "meta", "meta"]
     model.blocks[-1].register_forward_hook(lambda block, inputs, output: torch.zeros(output.shape))  # the way back
@@ -510,16 +516,6 @@ def test_the_model_and_its_file_are_independent(folder):
     assert file.read_bytes() == saved
     file.write_bytes(bytes(len(saved)))
     assert_close(model(IDS), 2 * before)
-
-
-def test_convert_replaces_the_linears_block_by_block(tiny, tiny_folder, monkeypatch):
-    events = []
-    read = checkpoint.Weights.read
-    monkeypatch.setattr(checkpoint.Weights, "read", lambda self, name: events.append(name) or read(self, name))
-    model = load(tiny_folder, convert=lambda linear: events.append("convert") or nn.Sequential(linear))
-    assert events[: events.index("layers.1.input_layernorm.weight")].count("convert") == 4
-    assert events.count("convert") == 8
-    assert torch.equal(model(IDS), tiny[0](IDS))  # a Sequential has no .weight, so forward only calls its linears
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
@@ -599,14 +595,14 @@ def test_greedy_tokens_match_transformers(family_folder, family):
 @pytest.mark.parametrize(("family", "options"), VARIANTS, ids=lambda x: x if isinstance(x, str) else "-".join(x))
 def test_every_dense_block_runs_on_the_kernels_and_scores_as_transformers_does(tmp_path, monkeypatch, family, options):
     model, tokenizer = load(save_tiny(tmp_path, family, **options)), load_tokenizer(tmp_path)
-    compiled, run = set(), kernels.Stretch.run
+    compiled, run = set(), in_c.Stretch.run
 
     def watched(stretch, x, *args, **more):
         if len(x) > 4:  # not the probe
             compiled.update(block.layer for block in stretch.blocks)
         return run(stretch, x, *args, **more)
 
-    monkeypatch.setattr(kernels.Stretch, "run", watched)
+    monkeypatch.setattr(in_c.Stretch, "run", watched)
     ids = IDS[0].tolist()
     [found] = score(model, tokenizer, [{"prompt_ids": ids[:1]}], [ids[1:]])
     assert compiled == set(range(model.config.n_layers)) - set(model.config.expert_layers)

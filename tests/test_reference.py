@@ -13,11 +13,12 @@ import pytest
 from scripted import both_loops, random_prompts, tokens, with_eos
 from tiny import CHAT_TEMPLATE, DEVICE, FAMILIES, save_tiny
 
-from generate import generate_tokens, load, main
-from install.spelling import FILES, FOLDERS, qualified
+from generate import generate_tokens, main
 from model import from_pretrained
-from report import edits
+from nanobatch import load
+from nanobatch.engine import edits
 
+FILES, FOLDERS = ["generate", "model", "kvcache", "tokenizer", "constrain"], ["nanobatch"]
 ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -62,7 +63,7 @@ def test_the_checksums_are_those_of_the_root_files():
 def test_only_code_counts_as_an_edit():
     code = 'from model import x\ndef f():\n    return "#a"\n'
     remarks = '"""Mine."""\nfrom model import x  # why\n\ndef f():\n    # "hm\n    return "#a"\n'
-    assert edits.code_only(remarks) == edits.code_only(code) == edits.code_only(qualified(code, "nanobatch"))
+    assert edits.code_only(remarks) == edits.code_only(code)
     assert edits.code_only(code.replace("#a", "#b")) != edits.code_only(code)
 
 
@@ -91,7 +92,7 @@ def test_what_only_the_reference_runs_is_watched(tmp_path, family):
     (tmp_path / "prompts.txt").write_text("Hello </s>\n")
     flags = ["--prompts", str(tmp_path / "prompts.txt"), "--model", str(folder), "--max-new-tokens", "3"]
     by_the_folders = root_functions_run(flags)  # first, as some functions are cached
-    mirrored = inspect.getsource(__import__("engine.compiled").compiled.checksums)
+    mirrored = inspect.getsource(__import__("nanobatch.engine.compiled").engine.compiled.checksums)
     watched = {function.__qualname__ for function in edits.FUNCTIONS.values()}
     for file, name in root_functions_run([*flags, "--reference"]) - by_the_folders:
         assert file in edits.UNEDITED or name in watched or name in mirrored, name

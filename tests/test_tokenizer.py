@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import BOS, BOS_ID, CHAT_TEMPLATE, EOS, EOS_ID, PAD_ID, save_tokenizer
 
-from checkpoint import find_checkpoint
+from nanobatch.checkpoint import find_checkpoint
 from tokenizer import load_tokenizer
 
 REAL = ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]

@@ -1,0 +1,1 @@
+from constrain import *  # noqa: F403

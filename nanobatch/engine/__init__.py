@@ -1,0 +1,1 @@
+"""The fast loop: continuous batching over a paged KV cache. Start at engine.py, then scheduler.py."""

@@ -1,0 +1,244 @@
+"""One forward pass over a step's chunks, by the fastest way that gives what the model's own Python gives.
+
+where              blocks and head                                          attention
+CPU                kernels.c; PyTorch for those that compiled.py leaves     kernels.c
+CPU, bridged       its own modules, with kernels.c for each linear layer    kernels.c
+GPU, no compiler   PyTorch                                                  attention.py
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor, nn
+
+from nanobatch.checkpoint.bridge import Bridged, with_forwards
+from nanobatch.decode.callbacks import run_hook
+from nanobatch.engine.attention import FLASH_PAGE, has_flash, paged_attend
+from nanobatch.engine.changes import fingerprint, hooks_ever, is_hooked, version
+from nanobatch.engine.compiled import (
+    MADE,
+    MIRRORED,
+    checksums,
+    compile_block,
+    compile_linear,
+    compile_norm,
+    linear_in_c,
+    made_of,
+    warn_of_edit,
+    with_packed_linears,
+    with_rope,
+)
+from nanobatch.engine.paged import Chunk, Layout, step_for
+from nanobatch.kernels import bindings as kernels
+from nanobatch.kernels import blocks as in_c
+from nanobatch.kernels.bindings import PAGE
+from nanobatch.kernels.build import library
+from nanobatch.kernels.memory import free_memory, to_device, uninitialised
+from nanobatch.kernels.packed import PackedEmbedding
+from nanobatch.kernels.quantize import QuantizedLinear
+from nanobatch.model import MixtureOfExperts, Transformer
+from nanobatch.warn import warn
+
+ROPE_PIECE = 256  # positions. Tables are always computed in these pieces, so that their rounding is always the same
+WIDEST_HEAD = 1024  # channels; kernels.c keeps a tile's heads on the stack
+
+AfterBlock = Callable[[int, Tensor], Tensor]  # (layer, x) -> x
+
+
+class Runner:
+    """Runs the model as it was when this was made."""
+
+    def __init__(self, model: Transformer) -> None:
+        self.model, config = model, model.config
+        known: dict[int, Hashable] = {}
+        self.modules, self.tensors = list(model.modules()), [*model.parameters(), *model.buffers()]
+        self.state, self.versions, self.hooks_ever = self.read_state(known), self.read_versions(), hooks_ever()
+        # What a hook does may change from call to call, unseen. One before the embedding has only ids to look at.
+        hooked = [module for module in self.modules if is_hooked(module)]
+        embeddings = nn.Embedding, PackedEmbedding
+        self.is_opaque = any(module._forward_hooks or not isinstance(module, embeddings) for module in hooked)
+        on_cpu = all(parameter.is_cpu for parameter in model.parameters())
+        self.has_kernels = on_cpu and config.head_dim <= WIDEST_HEAD and library() is not None
+        self.is_quantised = any(isinstance(module, QuantizedLinear) for module in self.modules)
+        self.dtype = next(model.parameters()).dtype
+        self.layout = self.choose_layout()
+
+        self.blocks: list[in_c.Block | None] = []  # None for each that runs in Python; empty if the model does
+        self.python_blocks: list[nn.Module] = []  # what runs for each of those
+        self.head: tuple[kernels.Norm, kernels.Linear] | None = None
+        self.linears: dict[nn.Module, Callable[[Tensor], Tensor]] = {}  # a bridged model's, and what runs for each
+        if type(model) is Transformer:
+            edited = [part for part, now in checksums().items() if now != MIRRORED[part]]
+            self.is_opaque |= bool(edited)
+            if self.has_kernels and edited:
+                warn_of_edit(edited[0])
+            elif self.has_kernels and not is_hooked(model) and has_room([*model.blocks, model.head]):
+                self.compile(known)
+        elif isinstance(model, Bridged) and self.has_kernels and not self.is_opaque:  # a hook might change weights
+            self.compile_linears(known)
+        self.stages: list[tuple[int, in_c.Stretch | None]] = []  # last layer, and None if it runs in Python
+        self.hooked_layers: set[int] = set()  # that the stages were planned for
+        self.n_positions = 0  # in the compiled blocks' RoPE tables
+        self.logits = uninitialised((0, config.vocab_size), torch.float32)
+        # Memory is slow beside the kernels, so a step of a few tokens takes no longer than a step of one.
+        self.spare_tokens = 6 if self.head and all(self.blocks) and not hooked else 0
+
+    def read_state(self, known: dict[int, Hashable]) -> object:
+        """All that the model computes with. This takes a pass over its weights."""
+        return fingerprint(self.model, known), checksums(), is_hooked(self.model)
+
+    def read_versions(self) -> object:
+        """Cheap staleness check: tensor versions and hooks."""
+        return list(map(version, self.tensors)), list(map(is_hooked, self.modules))
+
+    def is_current(self, was_idle: bool, has_new_tasks: bool) -> bool:
+        """An idle engine reads the weights. A busy one does only if the cheap check finds a change."""
+        hooks_before, self.hooks_ever = self.hooks_ever, hooks_ever()
+        may_differ = has_new_tasks or hooks_before != self.hooks_ever
+        if was_idle or (may_differ and self.read_versions() != self.versions):
+            self.versions = self.read_versions()
+            return self.read_state({}) == self.state
+        return True
+
+    def choose_layout(self) -> Layout:
+        model, config = self.model, self.model.config
+        H, KV, D = config.n_heads, config.n_kv_heads, config.head_dim
+        blocks = getattr(model, "blocks", [])
+        devices = [next(block.parameters(), next(model.parameters())).device for block in blocks]
+        devices += [model.device] * (config.n_layers - len(devices))
+        dtype, size = self.dtype, PAGE
+        if self.has_kernels:
+            # Beside quantised weights, float32 keys and values are a waste of memory and of the time to read them. Not
+            # if the keys have a bias: it can give all scores so large a common part that 16 bits lose the rest.
+            is_half = dtype == torch.float16 or (self.is_quantised and not config.qkv_bias)
+            dtype = torch.float16 if is_half else torch.float32
+        elif dtype.itemsize == 2 and all(d.type == "cuda" and has_flash(d, dtype, H, KV, D) for d in set(devices)):
+            size = FLASH_PAGE
+        return Layout(tuple(devices), dtype, 2 * KV * D, size)
+
+    def compile(self, known: dict[int, Hashable]) -> None:
+        model, C = self.model, self.model.config.width
+        for block in model.blocks:
+            stamp = known[id(block)], model.config
+            if type(getattr(block, "mlp", None)) is MixtureOfExperts:
+                self.blocks.append(None)
+                self.python_blocks.append(made_of(block, stamp, partial(with_packed_linears, block)) or block)
+            else:
+                self.blocks.append(made_of(block, stamp, partial(compile_block, block, model.config, self.dtype)))
+                self.python_blocks.append(block)
+        outputs = getattr(model.head, "out_features", 0)
+        head = made_of(model.head, known[id(model.head)], partial(compile_linear, model.head, C, outputs))
+        norm = made_of(model.norm, known[id(model.norm)], partial(compile_norm, model.norm, C))
+        self.head = (norm, head) if norm and head else None
+
+    def compile_linears(self, known: dict[int, Hashable]) -> None:
+        linears = [module for module in self.modules if type(module) is nn.Linear]
+        for linear in linears if has_room(linears) else []:
+            make = partial(compile_linear, linear, linear.in_features, linear.out_features)
+            if packed := made_of(linear, known[id(linear)], make):
+                self.linears[linear] = partial(linear_in_c, packed)
+
+    def __call__(self, chunks: list[Chunk], layers: list[Tensor]) -> Tensor:
+        """The logits (kept tokens, V) that the chunks ask for, which the caller may change. layers: the pages."""
+        model, config = self.model, self.model.config
+        ids, positions, keep = flat_run(chunks, model.device)
+        hooked_layers = {layer for chunk in chunks if chunk.hooked for layer in chunk.hooked.request.hooks or ()}
+        after_block = partial(run_hooks, chunks, hooked_layers, self.dtype)
+        step = step_for(chunks, layers, config.n_heads, config.head_dim) if self.has_kernels else None
+        if step and self.blocks:
+            self.plan_stages(step.longest, hooked_layers)
+            logits = self.forward(ids, positions, keep, step, after_block)
+        else:
+            attend = partial(in_c.run_attention, step) if step else paged_attend(chunks, layers, self.layout.size)
+            hooks = {"after_block": after_block} if hooked_layers else {}
+            call = partial(model, ids, positions=positions, attend=attend, keep=keep, **hooks)
+            logits = with_forwards(self.linears, call)
+        return logits.clone() if self.is_opaque and not self.head else logits  # a hook may have kept them
+
+    def forward(self, ids: Tensor, positions: Tensor, keep: Tensor, step: in_c.Step, after_block: AfterBlock) -> Tensor:
+        """Transformer.forward, with each stretch of compiled blocks as one call."""
+        model, last = self.model, len(self.blocks) - 1
+        x = model.embedded(ids, positions)  # (N, C)
+        dtype = x.dtype
+        ropes = [] if all(self.blocks) else model.ropes(positions, dtype)
+        c_selects = self.blocks[last] is not None and last not in self.hooked_layers  # the tokens that get logits
+        for layer, stretch in self.stages:
+            if stretch is None:
+                x = self.python_blocks[layer](x.to(dtype), ropes[layer], partial(in_c.run_attention, step))
+            else:
+                x = stretch.run(x, step, end_the_model=c_selects and layer == last)
+            x = after_block(layer, x)
+        if not c_selects:
+            x = x[keep]
+        if self.head is None:
+            logits: Tensor = model.head(model.norm(x.to(dtype)))
+            return logits
+        norm, head = self.head
+        if len(x) > len(self.logits) or head.outputs != self.logits.shape[1]:
+            self.logits = uninitialised((2 * len(x), head.outputs), torch.float32)
+        return kernels.run_linear(head, x, norm, out=self.logits[: len(x)])
+
+    def plan_stages(self, n_positions: int, hooked_layers: set[int]) -> None:
+        """Join compiled blocks into stretches. One ends at a block that runs in Python, or where a row has a hook."""
+        if n_positions > self.n_positions:
+            self.extend_ropes(n_positions)
+        elif self.stages and hooked_layers == self.hooked_layers:
+            return
+        stages: list[tuple[int, in_c.Stretch | None]] = []
+        stretch: list[in_c.Block] = []
+        for layer, (block, following) in enumerate(pairwise([*self.blocks, None])):
+            if block is None:
+                stages.append((layer, None))
+                continue
+            stretch.append(block)
+            if following is None or layer in hooked_layers:
+                stages.append((layer, in_c.Stretch(stretch)))
+                stretch = []
+        self.stages, self.hooked_layers = stages, hooked_layers
+
+    def extend_ropes(self, n_positions: int) -> None:
+        """Give the compiled blocks RoPE tables of at least this length."""
+        n_positions = max(1 << (n_positions - 1).bit_length(), ROPE_PIECE)
+        ranges = torch.arange(n_positions, device="cpu").split(ROPE_PIECE)
+        pieces = [self.model.ropes(positions, torch.float32) for positions in ranges]
+        tables, blocks = {}, []
+        for block, own in zip(self.blocks, zip(*pieces, strict=True), strict=True):
+            if own[0] is not None and id(own[0]) not in tables:  # layers that turn alike share their tables
+                tables[id(own[0])] = torch.cat([cos for cos, _ in own]), torch.cat([sin for _, sin in own])
+            blocks.append(block and with_rope(block, tables.get(id(own[0])), n_positions, self.model.config.head_dim))
+        self.blocks, self.stages, self.n_positions = blocks, [], n_positions
+
+
+def run_hooks(chunks: list[Chunk], hooked_layers: set[int], dtype: torch.dtype, layer: int, x: Tensor) -> Tensor:
+    """Give each row's hook its own part of a block's output x (N, C), in the model's dtype."""
+    if layer not in hooked_layers:
+        return x
+    hidden = x.to(dtype, copy=True)  # a module's hook may have kept x
+    for chunk, end in zip(chunks, accumulate(len(chunk.ids) for chunk in chunks), strict=True):
+        if chunk.hooked:
+            run_hook(chunk.hooked, layer, chunk.positions, hidden[end - len(chunk.ids) : end])
+    # The kernels compute in float32 for a 16-bit model too. What no hook has changed keeps those bits.
+    return hidden if x.dtype == dtype else torch.where(hidden == x.to(dtype), x, hidden)
+
+
+def has_room(parts: Sequence[nn.Module]) -> bool:
+    """For a second copy of their weights."""
+    size = sum(parameter.nbytes for part in parts if part not in MADE for parameter in part.parameters())
+    if size > free_memory(torch.device("cpu")):
+        warn("too little memory to pack the weights, so they run in PyTorch, which is slower; try quantize")
+        return False
+    return True
+
+
+def flat_run(chunks: list[Chunk], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The chunks end to end, without padding: ids (N,), positions (N,), and which of the N get logits."""
+    ids: list[int] = []
+    positions: list[int] = []
+    keep: list[int] = []
+    for chunk in chunks:
+        ids += chunk.ids
+        positions += chunk.positions
+        keep += range(len(ids) - chunk.n_logits, len(ids))
+    return to_device(ids, device), to_device(positions, device), to_device(keep, device)

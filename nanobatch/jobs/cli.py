@@ -1,0 +1,139 @@
+"""The command: check everything that is quick to check, load the model, run the prompts, write the results.
+
+This file knows nothing of models. It is handed `start`, which loads one and returns a Backend.
+"""
+
+import io
+import sys
+import time
+import warnings
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from nanobatch.decode.start import check_job
+from nanobatch.jobs.flags import parse_flags
+from nanobatch.jobs.inputs.prompts import open_prompts
+from nanobatch.jobs.job import Backend, Job, Start, Stream, answers
+from nanobatch.jobs.journal.ranks import own_rank
+from nanobatch.jobs.messages import advice, exit_status, printable, say
+from nanobatch.jobs.results import has_failed, json_line
+from nanobatch.jobs.terminal import show_prompt, show_remarks, write
+from nanobatch.jobs.to_file import run_to_file
+from nanobatch.request.progress import Stats
+from nanobatch.request.reading import job_defaults
+from nanobatch.schema import from_gbnf, from_regex, from_schema
+
+COMPILERS: dict[str, Callable[[Any], object]] = {"regex": from_regex, "json_schema": from_schema, "grammar": from_gbnf}
+LOAD_FLAGS = ("device", "dtype", "quantize", "plain", "batch_size", "max_memory")
+
+
+def run_command(argv: Sequence[str] | None, start: Start) -> int:
+    """Returns the exit status."""
+    return exit_status(lambda: 1 if run_job(parse_flags(argv), start) else 0)
+
+
+def run_job(flags: Namespace, start: Start) -> int:
+    """Returns how many results failed."""
+    defaults, rank = job_defaults(**flags.options), own_rank()
+    if rank.number > 0:
+        flags.save = None  # one copy is enough
+    if flags.prompts is None and flags.prompt is None:
+        save_alone(flags, start)
+        return 0
+    if rank.of > 1 and (flags.output is None or flags.prompts == "-"):
+        raise ValueError("several ranks cannot share stdin or stdout; give them a file in --prompts and in --output")
+    if defaults.constraint in COMPILERS:  # report a bad constraint before the model loads
+        COMPILERS[defaults.constraint](getattr(defaults, defaults.constraint))
+    with open_prompts(flags.prompts, flags.prompt, flags.format, flags.template, flags.sheet, flags.limit) as prompts:
+        if defaults.rank_choices and not defaults.choices and "choices" not in prompts.keys and not prompts.batch:
+            raise ValueError("--rank-choices has nothing to rank; add --choices A B C")
+        if prompts.batch and defaults.logprobs is not None:
+            raise ValueError("in a batch file, each body asks for its own logprobs; leave out --logprobs")
+        job = Job(flags, rank, prompts, defaults)
+        failures = run_to_file(job, lambda: load_backend(job, start)) if flags.output else run_to_stdout(job, start)
+    save_alone(flags, start)  # the output may have been complete, and the model never loaded
+    return failures
+
+
+def load_model(flags: Namespace, start: Start, **overrides: Any) -> Backend:
+    """With --save, it is also written to that folder, once."""
+    settings = {name: getattr(flags, name) for name in LOAD_FLAGS}
+    given = {"revision": flags.revision, "adapter": flags.adapter, "save_to": flags.save, "quiet": flags.quiet or None}
+    settings |= {name: value for name, value in given.items() if value is not None}
+    backend = start(flags.model, **settings | overrides)
+    if flags.save is not None and not flags.quiet:
+        say(f"saved the model to {flags.save}; --model {flags.save} loads it")
+    flags.save = None
+    return backend
+
+
+def save_alone(flags: Namespace, start: Start) -> None:
+    if flags.save is not None:
+        load_model(flags, start, plain=True, max_memory=None)  # nothing runs, so no engine is built
+
+
+def load_backend(job: Job, start: Start) -> Backend:
+    """Say how the rows are understood, load the model, and settle what depends on it."""
+    flags, prompts = job.flags, job.prompts
+    if prompts.options:
+        job.note(f"rows set these options: {', '.join(prompts.options)} (under --template they would be data)")
+    if {"conversations", "messages"} <= prompts.keys:
+        job.note("where one of the conversations ends with an answer, that is left out for the model to write")
+    if prompts.batch and (others := sorted(prompts.batch.models - {flags.model})) and job.rank.number == 0:
+        warnings.warn(f"the requests name {', '.join(others):.200}, but --model {flags.model} answers", stacklevel=1)
+
+    backend = load_model(flags, start)
+    check_job(job.defaults, backend.tokenizer)
+    if backend.tokenizer.has_chat_template and job.defaults.chat is None and job.defaults.system is None:
+        job.defaults = replace(job.defaults, chat=flags.template is None)
+        if not job.defaults.chat:
+            job.note("--template is sent as raw text; --chat wraps it in the model's chat template")
+        elif "prompt" in prompts.keys:
+            job.note("prompts are wrapped in the model's chat template; --no-chat sends them as raw text")
+    return backend
+
+
+def run_to_stdout(job: Job, start: Start) -> int:
+    backend = load_backend(job, start)
+    terminal = sys.stdout.isatty()
+    for_people = terminal and job.flags.output_format is None
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal has its own encoding, but a file is UTF-8 anywhere
+        sys.stdout.reconfigure(encoding=None if terminal else "utf-8", errors="replace")
+    one_text = job.defaults.n == job.defaults.num_beams == 1 and not job.defaults.rank_choices
+    if for_people and backend.stream and one_text and len(job.flags.prompt or []) == 1:
+        return stream_answer(job, backend.stream)
+
+    early: dict[int, str] = {}  # finished before a row that comes ahead of them
+    next_index, failures = 0, 0
+    resumable = advice("only a job with --output FILE can be resumed")
+    with resumable, closing(answers(job, backend, lambda index: True)) as finished:
+        for answer in finished:
+            failures += sum(map(has_failed, answer.lines))
+            early[answer.index] = answer.show() if for_people and answer.show else "".join(map(json_line, answer.lines))
+            while next_index in early:
+                write(early.pop(next_index))
+                next_index += 1
+    return failures
+
+
+def stream_answer(job: Job, stream: Stream) -> int:
+    [(request, row)] = job.prompts.requests(job.defaults, lambda index: True)
+    write(show_prompt(request, row) + "\n")
+    stats, began = Stats(), time.perf_counter()
+    try:
+        with closing(stream(request)) as pieces:
+            while True:
+                write(printable(next(pieces)))
+    except StopIteration as end:
+        write(show_remarks(end.value[0], request))
+        stats.count(end.value)
+    except ValueError as error:
+        say(f"error: {error}")
+        return 1
+    finally:
+        write("\n")
+    job.note(str(replace(stats, seconds=time.perf_counter() - began, seed=request.seed)))
+    return 0

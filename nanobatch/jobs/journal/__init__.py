@@ -1,0 +1,1 @@
+"""Results saved as they finish, which gives order, --resume and several ranks."""

@@ -1,0 +1,51 @@
+"""Results as a CSV file that a spreadsheet opens properly, and in which no cell runs as a formula."""
+
+import csv
+import re
+import warnings
+from collections.abc import Generator
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from nanobatch.jobs.inputs.tables import cell_text
+from nanobatch.jobs.outputs.joining import Table
+
+FORMULA = re.compile(r"[\t\r\0]|\s*[-+=@－＋＝＠]")  # some spreadsheets trim a cell first, or take full-width signs
+NUMBER = re.compile(r" *[-+]([0-9]+([.,][0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?%? *")  # begins like one, and is none
+EXCEL_CELL, EXCEL_ROWS = 32_767, 1_048_576  # the most characters and rows that Excel holds
+
+
+def open_csv(path: Path, mode: str) -> IO[str]:
+    """Without a BOM, Excel would take the file for one in the machine's own code page."""
+    return open(path, mode, encoding="utf-8-sig", newline="")
+
+
+def as_cell(value: Any) -> str:
+    """An apostrophe is how spreadsheets mark text."""
+    text = cell_text(value).encode(errors="backslashreplace").decode()
+    return f"'{text}" if FORMULA.match(text) and not NUMBER.fullmatch(text) else text
+
+
+def write_csv(table: Table, path: Path) -> None:
+    rows, longest = 0, 0
+    with open_csv(path, "w") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_ALL)  # quotes keep the spaces at a cell's ends
+        for row in chain([table.names], chain.from_iterable(table.groups())):
+            cells = list(map(as_cell, row))
+            writer.writerow(cells)
+            rows, longest = rows + 1, max(longest, *map(len, cells))
+    if rows > EXCEL_ROWS or longest > EXCEL_CELL:
+        limits = f"{EXCEL_ROWS:,} rows, and {EXCEL_CELL:,} characters in a cell"
+        warnings.warn(f"the CSV file is whole, but is more than Excel holds: {limits}", stacklevel=1)
+
+
+def read_csv_output(path: Path) -> Generator[list[Any], None, None]:
+    """The header, and then each row, with the cells still escaped. Writing them again gives the same bytes."""
+    with path.open("rb") as end:  # a row that is cut before its last cell would seem to have an empty one
+        end.seek(max(path.stat().st_size - 1, 0))
+        if end.read() != b"\n":
+            raise ValueError("it is cut short")
+    csv.field_size_limit(2**31 - 1)
+    with open_csv(path, "r") as file:
+        yield from csv.reader(file, strict=True)

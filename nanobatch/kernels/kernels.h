@@ -1,0 +1,29 @@
+// Blocks: what blocks.py hands over, and the stages that kernels.c calls. Start reading at kernels.c.
+
+#pragma once
+#include "linear.h"
+
+typedef struct {
+    Norm attention_norm, q_norm, k_norm, post_attention_norm, mlp_norm, post_mlp_norm;
+    Linear qkv, out, up, down;
+    int32_t layer, window, activation, gated, parallel;
+    float q_scale;
+    int32_t n_turned;  // RoPE: how many channels of a head turn...
+    const float *cos, *sin;  // ...and (positions, n_turned) by how much
+} Block;
+
+typedef struct {  // a flat run of N tokens, and the KV cache that they see
+    int32_t N, H, KV, D, half, n_pages, n_tables, n_kept, longest;
+    char **layers;  // each (pages, KV, 2, PAGE * D), in float16 if `half`: values (PAGE, D), then keys (D, PAGE)
+    int32_t *tables;  // the page tables of all rows, end to end
+    int32_t *positions, *table_at;  // (N,): each token's place in its text, and where its row's table starts
+    int32_t *keep;  // the tokens that get logits
+} Step;
+
+#pragma GCC visibility push(hidden)
+
+// attention.c
+void write_cache(const Block *b, const Step *s, float *qkv, const Thread *me);
+void attend(const Block *b, const Step *s, const float *qkv, int32_t N, float *mixed, const Thread *me);
+
+#pragma GCC visibility pop

@@ -1,0 +1,73 @@
+// Linear layers: what bindings.py hands over, and what linear.c and tiles.c offer the other files.
+
+#pragma once
+#include "threads.h"
+#include "vectors.h"
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define PARTS(n, size) (((n) + (size) - 1) / (size))
+
+enum { PANEL = 32, PAGE = 32, GROUP = 32 };  // outputs in a panel; positions in a page; inputs rotated together
+enum { FLOAT32, FLOAT16, INT8, INT4 };
+enum { NO_NORM, RMS_NORM, LAYER_NORM };
+enum { NO_ACTIVATION, RELU, SILU, GELU, GELU_TANH };
+
+typedef struct {
+    int32_t kind, inputs, outputs;
+    int64_t panel_bytes;
+    const char *panels;  // tiles.c has their layouts
+    const float *scales, *bias;  // (outputs,)
+    const float *spread, *mean;  // (inputs,), if quantised: see quantize.py
+    const char *levels;  // what int4's sixteen codes stand for
+} Linear;
+
+typedef struct {
+    int32_t kind;
+    float eps;
+    const float *weight, *bias;
+} Norm;
+
+typedef struct {  // buffers for what passes between the stages
+    int32_t threads;
+    float *inputs;  // (N, stride), of the next linear layer
+    int8_t *codes;  // the same, quantised...
+    int32_t *offsets;  // ...with what the sums start from, (N, stride / SMALL_RUN)
+    float *steps, *common;  // ...and (N,) what to multiply the sums by, and to add
+    float *qkv, *mixed, *hidden;  // (N, ...)
+} Work;
+
+typedef struct {  // y = x @ w
+    int32_t kind, rows, K, add_to_y;
+    const void *x;  // (rows, K), floats or codes
+    const char *w;  // (K, PANEL)
+    float *y;  // (rows, PANEL). For INT8 it holds int32s
+    int64_t x_stride, w_stride, y_stride;  // in elements
+    const char *ahead;  // as many bytes as w has, which will be needed next and are prefetched meanwhile
+    const int32_t *offsets;  // for INT4, as Work has them...
+    const char *levels;  // ...and as Linear has them
+} Product;
+
+enum { HALF_GROUP = GROUP / 2 };
+enum { ROWS = REGISTERS * 3 / 8 };  // the most in a tile: at two vectors each, its sums take 3/4 of the registers
+
+// Of the first K inputs of a panel.
+INLINE int64_t bytes_of(int32_t kind, int64_t K) {
+    if (kind == INT4) return K / GROUP * PANEL * (2 + HALF_GROUP);
+    return K * PANEL * (kind == INT8 ? 1 : kind == FLOAT16 ? 2 : 4);
+}
+
+#pragma GCC visibility push(hidden)  // or a `multiply` in some other library of the process could be called instead
+
+// tiles.c
+void multiply_panel(const Product *product);
+
+// linear.c
+void normalise(const Norm *norm, const float *x, int32_t n, float *y);
+void prepare(const Linear *linear, const float *x, int32_t N, const Norm *norm, const Work *work, const Thread *me);
+void prepare_activated(const Linear *linear, int32_t activation, int32_t gated, const float *x, int32_t N,
+                       const Work *work, const Thread *me);
+void multiply(const Linear *linear, int32_t N, float *y, int32_t residual, const Linear *next, const Work *work,
+              const Thread *me);
+
+#pragma GCC visibility pop

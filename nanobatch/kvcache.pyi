@@ -1,0 +1,1 @@
+from kvcache import *  # noqa: F403

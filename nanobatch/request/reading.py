@@ -1,0 +1,172 @@
+"""From keywords and dicts to a checked Request. A row's own options are laid over those of its job."""
+
+import difflib
+import secrets
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, Unpack
+
+from nanobatch.request.options import ALIASES, CONSTRAINTS, OPTIONS, PROMPT_KEYS, Options, Request
+from nanobatch.request.rules import is_text
+from nanobatch.request.spellings import (
+    LACKING,
+    LATER_KEYS,
+    OPTION_KEYS,
+    in_our_words,
+    is_lacking,
+    prompt_keys,
+    prompt_kind,
+)
+from nanobatch.request.template import fill, read_template
+
+
+def job_defaults(**options: Unpack[Options]) -> Request:
+    """The options of a whole job, as a Request without a prompt. A bad one raises ValueError."""
+    template = read_template(options.pop("template", None))  # no row can set this one
+    if template is not None and not is_text(template):
+        raise ValueError(f"template must be text or the name of a file, not {template!r:.80}")
+    for name in options:
+        if name not in OPTION_KEYS:
+            meant = near_miss(name)
+            raise ValueError(f"unknown option {name!r}" + (f"; did you mean {meant!r}?" if meant else ""))
+    return with_options(Request(seed=secrets.randbits(32), template=template), options)
+
+
+def make_request(prompt: Any, index: int, defaults: Request) -> Request:
+    """A string, or a dict of a prompt and its own options. A bad one gives a Request with an `error`."""
+    request = replace(defaults, index=index)
+    try:
+        if defaults.template is not None:  # then every key is data
+            text, holes = fill(defaults.template, prompt)
+            return replace(request, prompt=text, holes=holes)
+        if isinstance(prompt, str):
+            return replace(request, prompt=prompt)
+        if kind := prompt_kind(prompt):
+            prompt = {kind: prompt}
+        if not isinstance(prompt, Mapping):
+            kinds = "text or a dict, or a list of ids or of messages"
+            raise ValueError(f"a prompt must be {kinds}, not {type(prompt).__name__}")
+        request = with_row(request, prompt)
+        given = prompt_keys(prompt)
+        if len(given) != 1:
+            keys = (f"{key} (null)" if key in PROMPT_KEYS else str(key) for key in prompt)
+            found = ", ".join(given or keys) or "no keys"
+            raise ValueError(f"a row needs exactly one of prompt, messages and prompt_ids; this one has {found}")
+        return replace(request, **given, own_seed=prompt.get("seed") is not None)
+    except ValueError as error:
+        return replace(request, error=str(error))
+
+
+def with_row(defaults: Request, row: Mapping[str, Any]) -> Request:
+    """Like `with_options`, for keys that may as well be a user's data. What is not done is named in `notes`."""
+    given = {key: value for key, value in row.items() if key in OPTION_KEYS and key not in LATER_KEYS}
+    request = with_options(defaults, given)
+    lacking = [key for key, value in row.items() if is_lacking(key, value)]
+    notes = [f"the key {key!r} is kept as data: it is an option of other libraries, but not here" for key in lacking]
+    for key in filter(LATER_KEYS.__contains__, row):
+        try:
+            request = with_options(defaults, given | {key: row[key]})
+            given[key] = row[key]
+        except ValueError as error:  # without the value, so that one warning does for all rows
+            notes.append(f"the key {key!r} is kept as data where it is no option: {str(error).partition(', not ')[0]}")
+    return request.noting(*notes)
+
+
+def with_options(request: Request, given: Mapping[str, Any]) -> Request:
+    """The request with the options in `given` checked and laid over its own. Other keys are passed over."""
+    changes = checked_options(given)
+    constraints = [name for name in CONSTRAINTS if changes.get(name) is not None]
+    if len(constraints) > 1:
+        raise ValueError(f"give at most one constraint, not {' and '.join(constraints)}")
+    if constraints:  # a row's constraint replaces the job's, of whatever kind
+        changes = dict.fromkeys(CONSTRAINTS) | changes
+    if changes.get("chat") is False:
+        changes.setdefault("system", None)
+    request = replace(request, **changes)
+
+    if request.system is not None and request.chat is False:
+        raise ValueError("system needs the chat template, but chat is off")
+    if 1 < request.num_beams < request.n:
+        raise ValueError(f"n={request.n} is more than num_beams={request.num_beams}; each result is one beam")
+    if request.rank_choices and (request.n > 1 or request.num_beams > 1):
+        raise ValueError("rank_choices gives one result, so it does not go with n or num_beams")
+    if request.rank_choices and request.reasoning_end:
+        raise ValueError("rank_choices writes nothing, so it does not go with reasoning_end; use choices alone")
+    return request
+
+
+def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options among the keys, under our own names."""
+    changes: dict[str, Any] = {}
+    keys: dict[str, str] = {}  # how each was spelled
+    for key, value in given.items():
+        if key not in OPTION_KEYS or (value is None and key not in OPTIONS):
+            continue
+        if key == "logprobs" and value is True and given.get("top_logprobs") is not None:
+            continue
+        name, value = in_our_words(key, value)
+        if value is None:  # switches off what can be off, and otherwise means "not given"
+            if OPTIONS[name].default is None and name != "seed":
+                changes.setdefault(name, None)
+            continue
+        rule = OPTIONS[name].metadata["rule"]
+        if not rule.allows(value):
+            raise ValueError(f"{key} must be {rule.wording}, not {value!r:.80}")
+        if name in keys and changes[name] != value:
+            raise ValueError(f"{' and '.join(sorted([keys[name], key], key=len))} mean the same; give only one")
+        changes[name] = rule.kind(value) if rule.kind in (int, float) else value  # numpy's numbers become Python's
+        keys[name] = key
+    return changes
+
+
+@lru_cache(maxsize=1024)  # the same keys come in every row
+def near_miss(key: Any) -> str | None:
+    """The option that `key` seems to be a misspelling of."""
+    if not isinstance(key, str) or key in OPTION_KEYS or key in LACKING or key in PROMPT_KEYS:
+        return None
+    key = key.lower().replace("-", "_")
+    close = difflib.get_close_matches(key, [*OPTIONS, *ALIASES], n=1, cutoff=0.85)
+    if close and close[0] in LATER_KEYS:  # these are near to common columns, such as tool and n_tokens
+        close = difflib.get_close_matches(key, close, cutoff=0.9)
+    return close[0] if close else None
+
+
+# ---------------------------------------------------------------------------------------------------- lists of prompts
+
+
+def as_many(prompts: Any, template: str | None = None) -> Iterable[Any]:
+    """The prompts one by one. Iterating over a data frame would give its columns; a datasets.Dataset gives its rows."""
+    if hasattr(prompts, "itertuples"):  # pandas
+        return frame_rows(prompts)
+    if hasattr(prompts, "iloc") and any(key in prompts.index for key in PROMPT_KEYS):  # a Series that is one row
+        return frame_rows(prompts.to_frame().T)
+    for method in ("to_dicts", "to_pylist"):  # polars, pyarrow
+        if hasattr(prompts, method):
+            return list(getattr(prompts, method)())
+    alone = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+    if template is None and prompt_kind(prompts):  # under a template, numbers and dicts with a role are rows of data
+        alone = True
+    return [prompts] if alone else prompts
+
+
+def frame_rows(frame: Any) -> list[dict[Any, Any]]:
+    """A pandas DataFrame's rows as JSON would have them: an empty cell is None, and an array is a list."""
+    if repeated := [*frame.columns[frame.columns.duplicated()]]:
+        raise ValueError(f"the data frame has two columns named {repeated[0]!r}; rename one")
+    columns = []
+    for name, column in frame.items():
+        gaps = column.isna().tolist()
+        cells = [None if gap else plain(cell) for cell, gap in zip(column.tolist(), gaps, strict=True)]
+        are_whole = all(cell is None or (isinstance(cell, float) and cell.is_integer()) for cell in cells)
+        if are_whole and (any(gaps) or name in OPTION_KEYS):
+            cells = [cell if cell is None else int(cell) for cell in cells]  # a gap turns whole numbers into floats
+        columns.append(cells)
+    return [dict(zip(frame.columns, cells, strict=True)) for cells in zip(*columns, strict=True)]
+
+
+def plain(cell: Any) -> Any:
+    cell = cell.tolist() if hasattr(cell, "tolist") and not isinstance(cell, type) else cell  # numpy's
+    if isinstance(cell, dict):
+        return {key: plain(item) for key, item in cell.items()}
+    return [plain(item) for item in cell] if isinstance(cell, list) else cell

@@ -1,0 +1,1 @@
+"""Other people's protocols: an OpenAI-compatible server (app.py), and lm-evaluation-harness (harness.py)."""
