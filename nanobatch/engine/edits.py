@@ -54,3 +54,9 @@ def warn_of_edits(*shared: str) -> None:
                 f"{part} has been edited, but the folders run their own version of it: --reference runs yours. "
                 f"Once they have the same edit, set its number to {checksum(part)} in report/edits.py"
             )
+
+
+def script_defines(flag: str) -> bool:
+    """Whether a checkout's generate.py has this flag, as it does once a reader has added one."""
+    script = ROOT / "generate.py"
+    return script.is_file() and bool(re.search(rf"""["']{re.escape(flag)}["']""", script.read_text(encoding="utf-8")))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from nanobatch.engine.edits import script_defines
 from nanobatch.jobs.inputs.formats import FORMATS
 from nanobatch.jobs.outputs.output import OUTPUT_FORMATS
 from nanobatch.jobs.row_flags import JSON_FLAGS, add_row_flags, as_number, as_utf8, flag_of, load_template, row_options
@@ -100,6 +101,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         close = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)
         if not unknown[0].startswith("-"):
             parser.error(f"{unknown[0]!r} belongs to no flag; put text in quotes, and a file after --prompts")
+        if script_defines(unknown[0].partition("=")[0]):
+            parser.error(f"{unknown[0]} is a flag of generate.py's own loop; add --reference to run that")
         parser.error(f"there is no flag {unknown[0]}" + (f" (did you mean {close[0]}?)" if close else ""))
     if flags.save is not None:
         check_save(parser, flags)

@@ -28,3 +28,4 @@ class Result:
     cached_tokens: int = field(default=0, compare=False, repr=False)  # of the prompt's, those not computed again
     sampling_logprobs: list[float] | None = field(default=None, repr=False)  # after temperature, filters and mask
     tool_calls: list[dict[str, Any]] | None = field(default=None, repr=False)  # the server's: name, arguments as JSON
+    probability: float | None = None  # of the chosen choice, among the choices
