@@ -98,6 +98,10 @@ def read_json(path: Path) -> Json:
     return raw
 
 
+def write_json(path: Path, value: Json) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
 def damaged(path: Path, error: Exception) -> ValueError:
     cause = "it holds something other than tensors" if "weights_only" in str(error) else gist(error)
     return ValueError(f"cannot read {path} ({cause}); if it is cut short or corrupt, delete it and download it again")

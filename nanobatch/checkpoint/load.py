@@ -41,8 +41,8 @@ def load(
     trainable: False freezes the weights, and on a CPU holds them once, packed for its kernels. By default a model is
     trainable unless it was saved packed. `save(model, tokenizer, folder)` is the way back.
     """
-    if quantize not in (None, "int8", "int4"):
-        raise ValueError(f"quantize must be int8 or int4, not {quantize!r}")
+    if quantize not in (None, "auto", "int16", "int8", "int4"):
+        raise ValueError(f"quantize must be int16, int8 or int4, not {quantize!r}")
     if not isinstance(trainable, bool | None):
         raise ValueError(f"trainable must be True or False, not {trainable!r}")
     dtype = None if dtype is None else parse_dtype(dtype)
