@@ -28,17 +28,6 @@ void normalise(const Norm *norm, const float *x, int32_t n, float *y) {
     }
 }
 
-INLINE vec activated(int32_t kind, vec x) {
-    if (kind == RELU) return larger(all(0), x);
-    if (kind == SILU) return x / (1 + exponential(-x));
-    if (kind == GELU_TANH) return x / (1 + exponential(x * fused(x * x, all(-0.07135481627f), all(-1.595769122f))));
-    // The normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun: right to about 1e-7.
-    vec t = 1 / fused(magnitude(x), all(0.2316419f), all(1));
-    vec series = 0.127414796f + t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f)));
-    vec tail = t * series * exponential(-0.5f * x * x);
-    return x * where(x < 0, tail, 1 - tail);
-}
-
 // Row n's inputs x as 8-bit codes: scaled, rotated and rounded as quantize.py describes. x is overwritten.
 static void quantise(const Linear *linear, float *x, int64_t n, const Work *work) {
     int64_t K = linear->inputs, groups = PARTS(K, GROUP);

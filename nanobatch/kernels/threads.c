@@ -40,6 +40,7 @@ void in_parallel(Job *job, const void *arguments, int32_t threads) {
 // It counts shares, not threads, so it need not know how many threads came. It spins, as a stage takes microseconds.
 void barrier(const Thread *me) {
     Team *team = me->team;
+    if (!team) return;
     int64_t round = atomic_load(&team->round);
     int64_t mine = me->shares.to - me->shares.from;
     if (atomic_fetch_add(&team->arrived, mine) + mine == me->n_shares) {

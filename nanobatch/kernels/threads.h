@@ -13,7 +13,7 @@ typedef struct Team Team;
 typedef struct {
     Range shares;  // this thread's...
     int64_t n_shares;  // ...of this many
-    Team *team;
+    Team *team;  // NULL for a thread that works alone, and so waits at no barrier
 } Thread;
 
 typedef void Job(const void *arguments, const Thread *me);
