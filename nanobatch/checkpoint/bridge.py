@@ -32,6 +32,8 @@ class Refusal(ValueError):
 class Bridged(nn.Module):
     """Shares the weights of a transformers model, which is left as it was found between one forward and the next."""
 
+    way = "bridged"
+
     def __init__(self, live: nn.Module, config: Config) -> None:
         super().__init__()
         self.live: Any = live  # perhaps in a wrapper, such as PEFT's

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from nanobatch.checkpoint.adapter import Adapter
+from nanobatch.checkpoint.bridge import Bridged
 from nanobatch.checkpoint.devices import parse_devices, parse_dtype
 from nanobatch.checkpoint.files import TEMPLATES, read_json
 from nanobatch.checkpoint.foreign import foreign_config, foreign_tokenizer, read_foreign
@@ -71,6 +72,11 @@ def load(
         if tokenizer is None and not (folder / "tokenizer.json").is_file():
             tokenizer = foreign_tokenizer(name, revision)
     return cast(Transformer, model), find_tokenizer(tokenizer, folder, lora)
+
+
+def way_of(model: nn.Module) -> str:
+    """Which of the three ways runs a model that `load` gave."""
+    return model.way if isinstance(model, Bridged) else "ours"
 
 
 def live_pair(
