@@ -6,12 +6,11 @@ from contextlib import closing, nullcontext
 from dataclasses import replace
 
 from nanobatch.jobs.job import Backend, Job, answers, settings_of
-from nanobatch.jobs.journal.journal import Journal, open_journal
+from nanobatch.jobs.journal.journal import DATA_IN_FIRST_RELEASE, Journal, open_journal
 from nanobatch.jobs.journal.record import changes, read_record, runs_of
 from nanobatch.jobs.messages import advice, say
 from nanobatch.jobs.outputs.finished import Finished
 from nanobatch.jobs.outputs.output import Convert, converter, retry_converter, warn_of_name
-from nanobatch.request.spellings import LATER_KEYS
 
 # Under another one of these, the new results would not answer the same question as those that are kept.
 FIXED_IN_A_RETRY = ("prompts", "limit", "template", "n", "model", "revision", "adapter")
@@ -31,7 +30,7 @@ def run_to_file(job: Job, load: Callable[[], Backend]) -> int:
             warn_of_name(flags.output_name, kind)
         convert = converter(kind, prompts)
         if journal.is_from_first_release:  # the rows that are left are read as the first ones were
-            prompts.as_data = LATER_KEYS
+            prompts.as_data = DATA_IN_FIRST_RELEASE
         if flags.resume:
             job.note(f"resuming with {sum(journal.done)} of {len(prompts.hashes)} prompts done")
         failures = run_rows(job, journal, load, convert)

@@ -20,7 +20,7 @@ from nanobatch.jobs.inputs.tables import typed_row
 from nanobatch.jobs.results import row_hash
 from nanobatch.request.options import PROMPT_KEYS, Request
 from nanobatch.request.reading import make_request, near_miss
-from nanobatch.request.spellings import LATER_KEYS, OPTION_KEYS, prompt_kind
+from nanobatch.request.spellings import OPTION_KEYS, prompt_kind
 from nanobatch.request.template import empty_holes, fill
 
 MAX_KEYS = 1000  # different keys that are looked at for misspelt options
@@ -110,9 +110,7 @@ class Prompts:
             self.batch.look_at(record)
             return
         row = self.prompt_of(record)
-        new = {key for key in row.keys() - self.keys if key in OPTION_KEYS or len(self.keys) < MAX_KEYS}
-        # A key that is newer than the first release counts only once it has had a value that its option can take.
-        self.keys |= {key for key in new if key not in LATER_KEYS or is_option(key, row[key])}
+        self.keys |= {key for key in row.keys() - self.keys if key in OPTION_KEYS or len(self.keys) < MAX_KEYS}
 
     def records(self, wanted: Callable[[int], bool] = lambda index: True) -> Iterator[tuple[int, Record]]:
         """A later pass: each wanted index with its record, which is still what the first pass saw."""
@@ -135,10 +133,6 @@ class Prompts:
         except ValueError as error:
             request = replace(defaults, index=index, error=str(error))
         return replace(request, error=f"line {record.line}: {request.error}") if request.error else request
-
-
-def is_option(key: str, value: Any) -> bool:
-    return value is not None and not make_request({key: value, "prompt": ""}, 0, Request()).notes
 
 
 @dataclass

@@ -34,6 +34,13 @@ from nanobatch.jobs.journal.record import changes, write_record
 from nanobatch.jobs.results import Json, has_failed, json_line, rows_digest
 
 FORMAT, VERSION = "nanobatch journal", 1
+# Version 0.1 lacked these options, so in a job that it began, a row's keys of these names are data.
+DATA_IN_FIRST_RELEASE = (
+    "chat_template_kwargs", "frequency_penalty", "grammar", "guided_choice", "guided_grammar", "guided_json",
+    "guided_regex", "hooks", "ignore_eos", "logit_bias", "max_completion_tokens", "max_reasoning_tokens",
+    "min_new_tokens", "min_tokens", "presence_penalty", "reasoning_end", "response_format", "skip_special_tokens",
+    "stop_token_ids", "structured_outputs", "thinking", "tools", "top_logprobs",
+)  # fmt: skip
 
 
 @dataclass
