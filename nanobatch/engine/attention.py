@@ -1,7 +1,7 @@
 """Attention over the pages in PyTorch alone: for a GPU, or a CPU without the compiled kernels.
 
-Here a page is (2, size, KV, D): keys, then values. A step's tokens are one flat run of N, from many rows. Indices and
-masks are the same in every layer, so they are built once a step, into a function that reads.
+Here a page is (2, size, KV, D): keys, then values. KV and D may differ from layer to layer. A step's tokens are one
+flat run of N, from many rows. Indices and masks are built once a step, into a function that every layer reads by.
 """
 
 from collections import defaultdict
@@ -26,18 +26,19 @@ Reader = Callable[[Tensor, Tensor, int | None], Tensor]  # (one layer's pages, q
 
 
 def paged_attend(chunks: list[Chunk], layers: list[Tensor], size: int) -> Attend:
-    """The model's `attend` for one step."""
+    """The model's `attend` for one step. With no k and v, it reads what that layer has already written."""
     slots = [chunk.pages[p // size] * 2 * size + p % size for chunk in chunks for p in chunk.positions]
 
     @cache  # layers may be on different devices
     def prepare(device: torch.device) -> tuple[Tensor, Reader]:
         return to_device(slots, device), (in_place if size == FLASH_PAGE else gathering)(chunks, size, device)
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-        pages = layers[layer].view(-1, 2, size, *k.shape[1:])
+    def attend(layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, window: int | None) -> Tensor:
+        pages = layers[layer].view(len(layers[layer]), 2, size, -1, q.shape[-1])
         key_slots, read = prepare(pages.device)
-        pages.flatten(0, 2).index_copy_(0, key_slots, k.to(pages))
-        pages.flatten(0, 2)[size:].index_copy_(0, key_slots, v.to(pages))
+        if k is not None and v is not None:
+            pages.flatten(0, 2).index_copy_(0, key_slots, k.to(pages))
+            pages.flatten(0, 2)[size:].index_copy_(0, key_slots, v.to(pages))
         return read(pages, q.to(pages), window).to(q)
 
     return attend
@@ -55,11 +56,13 @@ def in_place(chunks: list[Chunk], size: int, device: torch.device) -> Reader:
     n_new, n_keys = [len(chunk.ids) for chunk in chunks], [chunk.positions.stop for chunk in chunks]
     lists = [0, *accumulate(n_new)], [0, *accumulate(n_keys)], n_keys, padded_tables(chunks)
     query_starts, key_starts, used, tables = (to_device(values, device, torch.int32) for values in lists)
+    # A lone query has no later key to hide. Only with no limit on either side are a KV head's queries run together.
+    unlimited = (-1, -1) if max(n_new) == 1 else (-1, 0)
 
     def read(pages: Tensor, q: Tensor, window: int | None) -> Tensor:
         mixed = varlen_attn(
             q.contiguous(), pages[:, 0], pages[:, 1], query_starts, key_starts, max(n_new), max(n_keys),
-            window_size=(window - 1 if window else -1, 0), enable_gqa=True, seqused_k=used, block_table=tables,
+            window_size=(window - 1, 0) if window else unlimited, enable_gqa=True, seqused_k=used, block_table=tables,
             num_splits=1,  # with the keys split, torch 2.13 writes every row's result over row 0's (pytorch#194167)
         )  # fmt: skip
         assert isinstance(mixed, Tensor)
@@ -78,23 +81,32 @@ def gathering(chunks: list[Chunk], size: int, device: torch.device) -> Reader:
         step = max(1, MOST_GATHERED // most_keys)
         batches += [padded_batch(group[i : i + step], size, device) for i in range(0, len(group), step)]
 
+    @cache
+    def masks(window: int | None, G: int, dtype: torch.dtype) -> list[Tensor]:
+        return [additive_mask(age, window, G, dtype) for _, _, age, _, _ in batches]
+
     def read(pages: Tensor, q: Tensor, window: int | None) -> Tensor:
         (KV, D), mixed = pages.shape[-2:], q.new_empty(q.shape)
-        for queries, slots, age, real, tokens in batches:
+        G = q.shape[1] // KV
+        for (queries, slots, _, real, tokens), mask in zip(batches, masks(window, G, q.dtype), strict=True):
             k, v = (
                 pages.flatten(0, 2)[offset:].index_select(0, slots.flatten()).view(*slots.shape, KV, D).transpose(1, 2)
                 for offset in (0, size)
             )  # each (B, KV, S, D)
             # The G heads that share a KV head go in as further queries, so that their keys are not repeated.
-            padded = q[queries].unflatten(2, (KV, -1)).transpose(1, 2)  # (B, KV, T, G, D)
-            visible = (age >= 0) & (age < window) if window else age >= 0  # (B, T, S)
-            visible = visible.repeat_interleave(padded.shape[3], dim=1)[:, None]
-            found = F.scaled_dot_product_attention(padded.flatten(2, 3), k, v, visible)  # with scores in float32
+            padded = q[queries].unflatten(2, (KV, G)).transpose(1, 2)  # (B, KV, T, G, D)
+            found = F.scaled_dot_product_attention(padded.flatten(2, 3), k, v, mask)  # with scores in float32
             found = found.reshape(padded.shape).transpose(1, 2).reshape(-1, *q.shape[1:])  # (B T, H, D)
             mixed.index_copy_(0, tokens, found.index_select(0, real).to(q.dtype))
         return mixed
 
     return read
+
+
+def additive_mask(age: Tensor, window: int | None, G: int, dtype: torch.dtype) -> Tensor:
+    """age (B, T, S) -> (B, 1, T G, S). PyTorch would make this from a mask of booleans anew in every call."""
+    hidden = (age < 0) | (age >= window) if window else age < 0
+    return torch.zeros_like(age, dtype=dtype).masked_fill_(hidden, -torch.inf).repeat_interleave(G, dim=1)[:, None]
 
 
 def power_of_2(n: int, least: int = 1) -> int:

@@ -80,7 +80,7 @@ def documented_varlen(
         assert len(own) <= max_q and n_keys <= max_k
         keys, values = (x[table].flatten(0, 1)[:n_keys].transpose(0, 1) for x in (k, v))
         age = torch.arange(n_keys - len(own), n_keys)[:, None] - torch.arange(n_keys)
-        visible = (age >= -right) & ((age <= left) | (left == -1))
+        visible = ((age >= -right) | (right == -1)) & ((age <= left) | (left == -1))
         found.append(
             attention.F.scaled_dot_product_attention(own.transpose(0, 1), keys, values, visible, enable_gqa=enable_gqa)
         )
@@ -101,6 +101,37 @@ def test_the_probe_trusts_only_a_flash_attention_that_runs_and_is_right(monkeypa
         is_right = function is documented_varlen
         with nullcontext() if is_right else pytest.warns(match="without FlashAttention"):
             assert attention.has_flash(torch.device("cpu"), torch.float32, 4, 2, 16) == is_right
+
+
+@pytest.mark.parametrize("size", [32, attention.FLASH_PAGE])
+def test_layers_with_heads_of_their_own_and_layers_that_read_anothers_pages(monkeypatch, size):
+    windows, masks, make_mask = set(), [], attention.additive_mask
+
+    def noting(*arguments, window_size, **options):
+        windows.add((arguments[5], window_size))
+        return documented_varlen(*arguments, window_size=window_size, **options)
+
+    monkeypatch.setattr(varlen, "varlen_attn", noting)
+    monkeypatch.setattr(attention, "additive_mask", lambda *a: (masks.append(a), make_mask(*a))[1])
+    torch.manual_seed(0)
+    T, H, heads = 41, 4, [(2, 8), (1, 24)]  # each layer's KV and D
+    layers = [torch.full((2, 2 * size * KV * D), torch.nan) for KV, D in heads]
+    written = [torch.randn(2, T, KV, D) for KV, D in heads]
+    age = torch.arange(T)[:, None] - torch.arange(T)
+    for new in slice(0, 40), slice(40, 41):
+        chunk = attention.Chunk([0] * (new.stop - new.start), new.start, [1, 0], 0)
+        attend = attention.paged_attend([chunk], layers, size)
+        for layer, window, writes in (0, 5, True), (1, None, True), (0, 5, False), (1, None, False):
+            q, (k, v) = torch.randn(T, H, heads[layer][1]), written[layer]
+            found = attend(layer, q[new], *((k[new], v[new]) if writes else (None, None)), window)
+            visible = (age >= 0) & (age < (window or T))
+            by_head = (x.transpose(0, 1) for x in (q, k, v))
+            exact = torch.nn.functional.scaled_dot_product_attention(*by_head, visible, enable_gqa=True)
+            torch.testing.assert_close(found, exact.transpose(0, 1)[new])
+    if size == attention.FLASH_PAGE:
+        assert windows == {(40, (4, 0)), (40, (-1, 0)), (1, (4, 0)), (1, (-1, -1))}
+    else:
+        assert len(masks) == 4  # one for each kind of layer in each step
 
 
 def test_with_flash_attention_a_step_is_one_call_for_each_layer(tiny, monkeypatch):
