@@ -4,7 +4,9 @@ import ctypes
 import hashlib
 import os
 import platform
+import re
 import shlex
+import shutil
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -23,19 +25,21 @@ REMEDIES = {
     "Darwin": "`xcode-select --install` installs the C compiler that they need",
     "Windows": "they are built for Linux and macOS, so use WSL, with gcc or clang as its C compiler",
     "Linux": "they need AVX2 or 64-bit ARM, and gcc or clang as a C compiler, such as from `apt install gcc`",
+    "assembler": "the assembler is older than the compiler, so upgrade binutils or set NANOBATCH_CFLAGS=-march=haswell",
 }
 
 
 @cache
 def library() -> ctypes.CDLL | None:
     """The kernels; or None, and then PyTorch does their work."""
+    remedy = REMEDIES.get(platform.system(), REMEDIES["Linux"])
     try:
         return with_threads(build(os.environ.get("NANOBATCH_CFLAGS", "")))
     except subprocess.CalledProcessError as error:
-        cause = next((line for line in error.stderr.splitlines() if "error" in line), f"{error.cmd[0]} failed")
+        cause = next((line for line in error.stderr.splitlines() if "error" in line.lower()), f"{error.cmd[0]} failed")
+        remedy = REMEDIES["assembler"] if "Assembler messages" in error.stderr else remedy
     except OSError as error:
         cause = str(error)
-    remedy = REMEDIES.get(platform.system(), REMEDIES["Linux"])
     warn(f"running on PyTorch alone, which is much slower than the CPU kernels: {remedy} ({cause})")
     return None
 
@@ -50,32 +54,42 @@ def cpu_flag(chosen: str) -> str:
     return "" if platform.system() == "Darwin" else "-mcpu=native"
 
 
+def cpu_features() -> list[str]:
+    """What "native" means on this machine, as Linux tells it."""
+    with suppress(OSError):
+        return sorted(set(re.findall(r"^(?:flags|Features|CPU part)\s.*", Path("/proc/cpuinfo").read_text(), re.M)))
+    return [platform.node()]
+
+
 def build(more_flags: str) -> ctypes.CDLL:
+    if platform.system() == "Windows":  # MinGW's gcc does not align the stack for AVX, so its build would crash
+        raise OSError("this is Windows")
     compiler = os.environ.get("CC") or "cc"
-    command = shlex.split(f"{compiler} {FLAGS} {cpu_flag(compiler + more_flags)} {more_flags}")
-
-    def run(*arguments: str | Path) -> str:
-        done = subprocess.run([*command, *arguments], input="", capture_output=True, errors="replace", check=True)
-        return done.stdout
-
-    # A compiler's macros name its version and all that this CPU can do. So unlike machines may share one folder.
-    macros = sorted(run("-E", "-dM", "-x", "c", "-").splitlines())
+    command = f"{compiler} {FLAGS} {cpu_flag(compiler + more_flags)} {more_flags}"
+    # The name tells unlike machines apart, so they may share one folder. Finding it takes no compiler.
+    machine = platform.system(), platform.machine(), cpu_features() if "=native" in command else None
     sources = [path.read_bytes() for path in sorted(FOLDER.glob("*.[ch]"))]
-    key = hashlib.sha256(repr((sources, command, macros)).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr((sources, command, machine)).encode()).hexdigest()[:16]
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     folder = os.path.expanduser(os.environ.get("NANOBATCH_CACHE") or f"{caches}/nanobatch")
     path = Path(folder, f"kernels-{key}.so").absolute()
     with suppress(OSError):  # not there yet, or damaged
         return ctypes.CDLL(str(path))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Several ranks may be at this. Each writes its own file, which takes the shared name only once it is whole.
-        with tempfile.TemporaryDirectory(dir=path.parent) as own:
-            run("-shared", *sorted(FOLDER.glob("*.c")), "-lm", "-o", Path(own, path.name))
-            Path(own, path.name).replace(path)
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise OSError(f"{error}; NANOBATCH_CACHE can name another folder for its output") from error
+
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch, path.name)
+        arguments = [*shlex.split(command), "-shared", *map(str, sorted(FOLDER.glob("*.c"))), "-lm", "-o", str(built)]
+        subprocess.run(arguments, input="", capture_output=True, errors="replace", check=True)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Several ranks may be at this. Each writes its own file, which takes the shared name only once it is whole.
+            with tempfile.TemporaryDirectory(dir=path.parent) as own:
+                os.replace(shutil.copy(built, own), path)
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            kernels = ctypes.CDLL(str(built))
+            warn(f"the kernels are compiled at every start ({error}); NANOBATCH_CACHE can name a folder for them")
+            return kernels
 
 
 def with_threads(kernels: ctypes.CDLL) -> ctypes.CDLL:
