@@ -3,15 +3,20 @@
 import os
 import threading
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 
 import torch
 
 from nanobatch.checkpoint.files import gist
+from nanobatch.kernels.memory import cgroups
 from nanobatch.model import Family, Json
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 OLD_MPS = "MPS needs torch 2.13 or later: earlier releases lack an operator or get the attention mask wrong"
+# A container's CPU time in each period, and that period; for cgroups v2 and v1.
+QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
+DEFAULT_THREADS = torch.get_num_threads()  # any other number, later, is the user's choice
 
 MODEL_LOCK = threading.RLock()  # held while a model runs that only one thread may use: on MPS, or patched by bridge.py
 if hasattr(os, "register_at_fork"):  # a fork waits for it, or the child would get it locked and the model patched
@@ -29,7 +34,20 @@ def is_unsupported_mps(device: torch.device) -> bool:
     return device.type == "mps" and torch.__version__ < "2.13.0.dev0"  # it compares as a version
 
 
+def heed_cpu_quota(root: Path = Path("/")) -> None:
+    """PyTorch starts a thread for each of the host's cores. In a container, they spend its quota on spinning."""
+    if torch.get_num_threads() != DEFAULT_THREADS or os.getenv("OMP_NUM_THREADS") or os.getenv("MKL_NUM_THREADS"):
+        return
+    for mount, files in QUOTA_FILES.items():
+        for folder in cgroups(mount, root):
+            with suppress(OSError, ValueError):  # no such group, or its quota is "max"
+                quota, period = (int(word) for file in files for word in (folder / file).read_text().split())
+                if 0 < quota < period * torch.get_num_threads():
+                    torch.set_num_threads(max(quota // period, 1))
+
+
 def parse_devices(device: str | torch.device | None) -> list[torch.device]:
+    heed_cpu_quota()
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     devices = []

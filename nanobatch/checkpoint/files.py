@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nanobatch.kernels.memory import is_out_of_memory
 from nanobatch.model import Json
 from nanobatch.model import read_config as read_config
 from nanobatch.model import standard_name as standard_name
@@ -25,8 +26,13 @@ WEIGHT_FILES = (  # in order of preference
     "pytorch_model.bin.index.json",
     PACKED_FILE,
 )
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")  # the second is a multimodal model's processor's
 TEMPLATES = "additional_chat_templates"  # a folder
 ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def holds(folder: Path, files: tuple[str, ...]) -> bool:
+    return any((folder / file).is_file() for file in files)
 
 
 def weight_files(folder: Path) -> dict[Path, list[str]]:
@@ -102,7 +108,11 @@ def write_json(path: Path, value: Json) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
-def damaged(path: Path, error: Exception) -> ValueError:
+def damaged(path: Path, error: Exception) -> Exception:
+    """What to raise for a file that could not be read."""
+    if is_out_of_memory(error):
+        cure = "free some memory, raise `ulimit -v` or Windows' paging file, or use a copy in smaller shards"
+        return OSError(f"there is no room in memory to open {path}; {cure}")
     cause = "it holds something other than tensors" if "weights_only" in str(error) else gist(error)
     return ValueError(f"cannot read {path} ({cause}); if it is cut short or corrupt, delete it and download it again")
 

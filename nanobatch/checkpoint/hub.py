@@ -10,6 +10,7 @@ from pathlib import Path
 from nanobatch.checkpoint.files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
+    TEMPLATE_FILES,
     TEMPLATES,
     WEIGHT_FILES,
     check_not_gguf,
@@ -19,10 +20,12 @@ from nanobatch.checkpoint.files import (
     read_json,
     weight_files,
 )
-from nanobatch.checkpoint.replacing import finish_saving
+from nanobatch.checkpoint.files import holds as holds
+from nanobatch.checkpoint.foreign import foreign_config
+from nanobatch.checkpoint.replacing import kept_whole
 from nanobatch.model import Unsupported
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES)
 SMALL_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG, *TOKENIZER_FILES)  # any may be absent
 
 
@@ -42,9 +45,9 @@ def find_checkpoint(name: str | Path, revision: str | None = None, weights: bool
             raise ValueError(
                 f"{name} is a folder, which has no revision {revision!r}; leave it out, or give a Hub name"
             )
-        finish_saving(folder)
-        if weights and not holds(folder, WEIGHT_FILES + ADAPTER_FILES):
-            check_not_gguf(name, (path.name for path in folder.iterdir()))
+        with kept_whole(folder):  # this completes a save that was cut short
+            if weights and not holds(folder, WEIGHT_FILES + ADAPTER_FILES):
+                check_not_gguf(name, (path.name for path in folder.iterdir()))
         return folder
     check_not_gguf(name, [folder.name])
     if folder.is_file():
@@ -72,10 +75,6 @@ def is_hub_name(name: str) -> bool:
     return True
 
 
-def holds(folder: Path, files: tuple[str, ...]) -> bool:
-    return any((folder / file).is_file() for file in files)
-
-
 def look_in_cache(name: str, revision: str | None, weights: bool) -> tuple[Path | None, list[str]]:
     """A cached copy that has its weights, and the small files which it lacks though the Hub may have them."""
     import huggingface_hub
@@ -86,6 +85,8 @@ def look_in_cache(name: str, revision: str | None, weights: bool) -> tuple[Path 
     if folder is None or (weights and not has_weights(folder)):
         return None, []
     unknown = [file for file, path in found.items() if path is None]
+    if not (isinstance(config := found["config.json"], str) and b'"vision_config"' in Path(config).read_bytes()):
+        unknown = [file for file in unknown if file != "chat_template.json"]  # no processor, so not worth a request
     with suppress(Exception):  # only newer versions of `hf download` keep the repository's list of files
         listed = {file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=folder.name)}
         unknown = [file for file in unknown if file in listed]
@@ -108,8 +109,8 @@ def complete(name: str, cached: Path, unknown: list[str]) -> None:
             download(name, cached.name, weights=False)
     except OSError as error:
         settings = cached / "tokenizer_config.json"
-        has_template = settings.is_file() and "chat_template" in read_json(settings)
-        rare = (ADAPTER_CONFIG, "special_tokens_map.json", *(["chat_template.jinja"] if has_template else []))
+        has_template = holds(cached, TEMPLATE_FILES) or (settings.is_file() and "chat_template" in read_json(settings))
+        rare = (ADAPTER_CONFIG, "special_tokens_map.json", *(TEMPLATE_FILES if has_template else ()))
         if files := ", ".join(file for file in unknown if file not in rare):
             warnings.warn(f"going on without {files}, which {name} may have on the Hub: {error}", stacklevel=2)
 
@@ -150,8 +151,6 @@ def check_config(folder: Path) -> None:
     try:
         read_config(folder)
     except Unsupported as reason:
-        from nanobatch.checkpoint.foreign import foreign_config
-
         foreign_config(folder, reason)
 
 

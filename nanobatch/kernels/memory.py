@@ -17,11 +17,12 @@ from torch import Tensor
 
 ARENA_BYTES = 2**26
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-# A container's limit, its use, and the part of that use which is only cached files; for cgroups v2 and v1.
+# A container's limit, its use, and the parts of that use which are only cached files; for cgroups v2 and v1.
 CGROUP_FILES = [
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 ]
+OUT_OF_MEMORY = "out of memory|(can't|cannot) allocate|not enough memory|paging file is too small|invalid buffer size"
 
 
 def parse_size(size: object) -> int:
@@ -35,6 +36,8 @@ def parse_size(size: object) -> int:
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":  # what PyTorch has reserved but not handed out is ours too
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if torch.cuda.get_device_properties(device).is_integrated and not torch.version.hip:
+            return free_host_memory() + spare  # it uses the host's memory, and CUDA counts cached files as used
         return torch.cuda.mem_get_info(device)[0] + spare
     if device.type == "mps":  # it shares the host's memory, of which Metal allows a part
         return max(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory(), 0)
@@ -47,18 +50,23 @@ def free_host_memory(root: Path = Path("/")) -> int:
         free = field_of(root / "proc/meminfo", "MemAvailable") * 1024
     except (OSError, ValueError):  # not Linux: guess that half of the memory is free
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else 4 * 2**30
+    for mount, limit, usage, cached in CGROUP_FILES:
+        for folder in cgroups(mount, root):
+            with suppress(OSError, ValueError):  # no such group, or its limit is "max"
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                used = int((folder / usage).read_text()) - sum(int(stat.get(name, 0)) for name in cached)
+                free = min(free, int((folder / limit).read_text()) - used)
+    return max(free, 0)
+
+
+def cgroups(mount: str, root: Path) -> list[Path]:
+    """The folders in which a container's limits for this process may stand."""
     groups = {Path(".")}
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             group = Path(line.split(":", 2)[-1].lstrip("/"))
             groups |= {group, *group.parents}
-    for group in groups:
-        for mount, limit, usage, cached in CGROUP_FILES:
-            folder = root / "sys/fs/cgroup" / mount / group
-            with suppress(OSError, ValueError):  # no such group, or its limit is "max"
-                used = int((folder / usage).read_text()) - field_of(folder / "memory.stat", cached)
-                free = min(free, int((folder / limit).read_text()) - used)
-    return max(free, 0)
+    return [root / "sys/fs/cgroup" / mount / group for group in groups]
 
 
 def field_of(path: Path, name: str) -> int:
@@ -69,10 +77,8 @@ def field_of(path: Path, name: str) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA has an exception of its own; the CPU and MPS allocators raise a plain RuntimeError."""
-    by_wording = isinstance(error, RuntimeError) and re.search(
-        "out of memory|(can't|cannot) allocate", str(error), re.I
-    )
+    """CUDA has an exception of its own; on Linux, Windows and MPS it is a plain error, in the words of each."""
+    by_wording = isinstance(error, RuntimeError | OSError) and re.search(OUT_OF_MEMORY, str(error), re.I)
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(by_wording)
 
 

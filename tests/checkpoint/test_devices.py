@@ -1,4 +1,4 @@
-"""The choice of device and dtype, with what is known of GPUs imitated."""
+"""Devices, dtypes, threads and memory, with what is known of GPUs, containers and Windows imitated."""
 
 import threading
 from types import SimpleNamespace
@@ -8,9 +8,11 @@ import torch
 from torch.torch_version import TorchVersion
 
 from model import FAMILIES
-from nanobatch import Engine
+from nanobatch import Engine, load
+from nanobatch.checkpoint import devices
 from nanobatch.checkpoint.devices import MODEL_LOCK, default_dtype, parse_devices
 from nanobatch.engine.scheduler import Scheduler
+from nanobatch.kernels import memory
 
 
 @pytest.mark.filterwarnings("error")
@@ -48,3 +50,66 @@ def test_steps_on_mps_exclude_other_threads(tiny, monkeypatch):
     for device, expected in ("cpu", True), ("cuda", True), ("mps", False):
         scheduler.model = SimpleNamespace(device=torch.device(device))
         assert scheduler.step() == expected
+
+
+def container(root, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/meminfo": "MemAvailable: 8000 kB", "proc/self/cgroup": "0::/a/b"}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("files", "asked", "expected"),
+    [
+        ({"cpu.max": "max 100000"}, None, 32),
+        ({"cpu.max": "6400000 100000"}, None, 32),
+        ({"cpu.max": "250000 100000"}, None, 2),
+        ({"a/cpu.max": "50000 100000", "a/b/cpu.max": "400000 100000"}, None, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None, 32),
+        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, None, 4),
+        ({"cpu.max": "200000 100000"}, "by a variable", 32),
+        ({"cpu.max": "200000 100000"}, "by a call", 8),
+    ],
+)
+def test_threads_keep_to_a_cpu_quota_unless_the_user_chose_them(tmp_path, monkeypatch, files, asked, expected):
+    counts = [8 if asked == "by a call" else 32]
+    monkeypatch.setattr(devices, "DEFAULT_THREADS", 32)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    monkeypatch.setenv("MKL_NUM_THREADS", "")
+    monkeypatch.setenv("OMP_NUM_THREADS", "32" if asked == "by a variable" else "")
+    devices.heed_cpu_quota(container(tmp_path, files))
+    assert counts[-1] == expected
+
+
+def test_a_containers_cached_files_are_free_memory(tmp_path):
+    files = {"memory.max": "900", "memory.current": "900", "memory.stat": "anon 200\nactive_file 600\ninactive_file 50"}
+    assert memory.free_host_memory(container(tmp_path, files)) == 650
+
+
+@pytest.mark.parametrize(("is_integrated", "free"), [(0, 103), (1, 5003)])
+def test_an_integrated_gpu_has_the_hosts_free_memory(monkeypatch, is_integrated, free):
+    answers = {"get_device_properties": SimpleNamespace(is_integrated=is_integrated), "mem_get_info": (100, 9000)}
+    for name, answer in (answers | {"memory_reserved": 10, "memory_allocated": 7}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda device, answer=answer: answer)
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(memory, "free_host_memory", lambda: 5000)
+    assert memory.free_memory(torch.device("cuda")) == free
+
+
+def test_each_platforms_words_for_no_memory():
+    for words in "DefaultCPUAllocator: not enough memory: you tried", "Invalid buffer size: 8.00 GiB":
+        assert memory.is_out_of_memory(RuntimeError(words))
+    assert memory.is_out_of_memory(OSError("The paging file is too small for this operation to complete."))
+    assert not memory.is_out_of_memory(RuntimeError("an illegal memory access was encountered"))
+
+
+def test_no_room_to_map_a_file_is_not_called_damage(tiny_folder, monkeypatch):
+    def from_file(path, *more, **options):
+        raise RuntimeError(f"unable to mmap 23802932552 bytes from file <{path}>: Cannot allocate memory (12)")
+
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", from_file)
+    with pytest.raises(OSError, match="no room in memory to open .*model.safetensors"):
+        load(tiny_folder, "cpu")

@@ -5,6 +5,7 @@ import http.server
 import json
 import shutil
 import threading
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from tiny import CHAT_TEMPLATE, save_tiny, tiny_reference
 
 from nanobatch import load
 from nanobatch.checkpoint import find_checkpoint
+from nanobatch.checkpoint.hub import SMALL_FILES
 from nanobatch.checkpoint.identity import checkpoint_identity
 
 IDS = torch.arange(3, 20)[None]
@@ -104,6 +106,7 @@ def cache_as_another_program_would(files):
 
 def test_only_the_needed_files_are_downloaded(hub, folder):
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    (folder / "chat_template.json").write_text("{}")
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
     needed = {path.name for path in folder.rglob("*")}
@@ -147,6 +150,16 @@ def test_a_partial_copy_is_completed_from_its_own_commit(hub, folder, tmp_path):
     hub.calls.clear()
     load("org/tiny", "cpu")
     assert hub.calls == []
+
+
+@pytest.mark.parametrize("sees", [False, True])
+def test_a_processors_template_is_asked_for_only_where_there_is_a_processor(hub, folder, sees):
+    (folder / "config.json").write_text(json.dumps({"vision_config": {}} if sees else {}))
+    (folder / "chat_template.json").write_text("{}")
+    for file in set(SMALL_FILES) - {"chat_template.json"}:
+        with suppress(huggingface_hub.errors.EntryNotFoundError):
+            cache_as_another_program_would([file])
+    assert (find_checkpoint("org/tiny", weights=False) / "chat_template.json").exists() == sees
 
 
 def test_a_partial_copy_without_a_network_names_what_it_may_lack(hub, folder, monkeypatch):
