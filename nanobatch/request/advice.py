@@ -15,7 +15,8 @@ def warn_of_options(request: Request, has_chat_template: bool, said: set[str]) -
     """Options that will not do what their user probably expects."""
     for note in request.notes:
         warn_once(note, said)
-    if has_chat_template and request.prompt is not None and request.chat is None and request.system is None:
+    unsaid = request.chat is None and request.system is None and request.template is None
+    if has_chat_template and request.prompt is not None and unsaid:
         warn_once("this is a chat model, but the prompt is raw text: say chat=True, or chat=False if you mean it", said)
     if request.temperature == 0 and (request.top_k or request.top_p < 1 or request.min_p):
         warn_once("top_k, top_p and min_p do nothing without a temperature above 0", said)
@@ -36,6 +37,7 @@ def warn_of_results(request: Request, results: list[Result], said: set[str]) -> 
     for note in request.notes:  # starting its task may have added some
         warn_once(note, said)
     for error in dict.fromkeys(result.error for result in results if result.error):
-        warn(f"row {request.index} failed: {error}")
+        place = request.place or f"row {request.index}"
+        warn(f"{place} failed: {error.removeprefix(f'{place}: ')}")
     if request.constraint and any(result.finish_reason == "length" for result in results):
         warn_once("some constrained rows ran short of tokens and were closed early: raise max_new_tokens", said)

@@ -7,6 +7,7 @@ and command-line flags all come from this one list.
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from datetime import datetime
 from typing import Any, TypedDict
 
 from nanobatch.request.rules import (
@@ -40,12 +41,7 @@ def option(default: Any, rule: Rule, help: str) -> Any:
     return field(default=default, metadata={"rule": rule, "help": help})
 
 
-def later_option(default: Any, rule: Rule, help: str) -> Any:
-    """One that version 0.1 lacked. A file from then may have data under its name, which must stay data."""
-    return field(default=default, kw_only=True, metadata={"rule": rule, "help": help, "later": True})
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
     # The prompt: exactly one of these three.
     prompt: str | None = None
@@ -53,30 +49,31 @@ class Request:
     prompt_ids: list[int] | None = None
 
     max_new_tokens: int = option(256, whole(0), "most tokens to write; a row also ends at the model's context length")
-    min_new_tokens: int = later_option(0, whole(0), "neither EOS nor a stop ends a row before it has this many tokens")
+    min_new_tokens: int = option(0, whole(0), "neither EOS nor a stop ends a row before it has this many tokens")
     max_prompt_tokens: int | None = option(None, whole(1), "cut the middle out of a prompt that is longer than this")
     chat: bool | None = option(None, SWITCH, "wrap a text prompt in the model's chat template")
     system: str | None = option(None, TEXT, "the system message; turns chat on")
-    tools: list[dict[str, Any]] | None = later_option(None, TOOLS, "tools for the chat template to describe")
-    chat_template_kwargs: dict[str, Any] | None = later_option(None, VARIABLES, "variables for the chat template")
+    tools: list[dict[str, Any]] | None = option(None, TOOLS, "tools for the chat template to describe")
+    chat_template_kwargs: dict[str, Any] | None = option(None, VARIABLES, "variables for the chat template")
     stop: str | list[str] | None = option(None, STOPS, "end at any of these strings, which are left out of the text")
-    stop_token_ids: list[int] | None = later_option(None, IDS, "end at any of these tokens, as at EOS")
-    ignore_eos: bool = later_option(False, SWITCH, "write on past EOS")
-    skip_special_tokens: bool = later_option(True, SWITCH, "leave special tokens out of the text")
+    stop_token_ids: list[int] | None = option(None, IDS, "end at any of these tokens, as at EOS")
+    ignore_eos: bool = option(False, SWITCH, "write on past EOS")
+    skip_special_tokens: bool = option(True, SWITCH, "leave special tokens out of the text")
     token_healing: bool = option(True, SWITCH, "let the model write the white space that ends a raw prompt")
-    reasoning_end: str | None = later_option(None, MARKER, "the model reasons freely up to this marker, then answers")
-    max_reasoning_tokens: int | None = later_option(None, whole(0), "write the marker after this many tokens")
+    thinking: bool | None = option(None, SWITCH, "let a model that can reason do so (default: as its template has it)")
+    reasoning_end: str | None = option(None, MARKER, "the model reasons freely up to this marker, then answers")
+    max_reasoning_tokens: int | None = option(None, whole(0), "write the marker after this many tokens")
 
     temperature: float = option(0.0, NOT_NEGATIVE, "0 takes the likeliest token; higher values sample more freely")
     top_k: int = option(0, whole(0), "sample among the k likeliest tokens; 0 is off")
     top_p: float = option(1.0, MASS, "sample among the likeliest tokens that together hold this much probability")
     min_p: float = option(0.0, SHARE, "drop tokens that are less likely than this share of the likeliest")
     repetition_penalty: float = option(1.0, POSITIVE, "above 1 discourages tokens that are in the prompt or the text")
-    presence_penalty: float = later_option(0.0, PENALTY, "taken off the logit of each token that is in the new text")
-    frequency_penalty: float = later_option(0.0, PENALTY, "the same, once for each time that it is there")
-    logit_bias: dict[Any, float] | None = later_option(None, BIAS, "for token ids, a number to add to their logits")
+    presence_penalty: float = option(0.0, PENALTY, "taken off the logit of each token that is in the new text")
+    frequency_penalty: float = option(0.0, PENALTY, "the same, once for each time that it is there")
+    logit_bias: dict[Any, float] | None = option(None, BIAS, "for token ids, a number to add to their logits")
     seed: int | None = option(None, whole(0), "makes sampling repeatable; drawn and reported if not given")
-    n: int = option(1, whole(1, 100_000), "results for each prompt")
+    n: int = option(1, whole(1, 100_000), "results for each prompt, drawn at temperature 1 unless one is given")
     num_beams: int = option(1, whole(1, 1000), "beam search with this many beams; with a temperature, beam sampling")
     length_penalty: float = option(1.0, EXPONENT, "a finished beam scores log-probability / length ** this")
     logprobs: int | None = option(None, whole(0, MAX_LOGPROBS), "report log-probabilities, and this many top tokens")
@@ -84,19 +81,23 @@ class Request:
     regex: str | None = option(None, TEXT, "the whole text must match this Python regular expression")
     choices: list[str] | None = option(None, CHOICES, "the text must be one of these")
     json_schema: Any = option(None, SCHEMA, "the text must be JSON that is valid under this schema")
-    grammar: str | None = later_option(None, GRAMMAR, "the text must follow this context-free grammar, in GBNF")
+    grammar: str | None = option(None, GRAMMAR, "the text must follow this context-free grammar, in GBNF")
     rank_choices: bool = option(False, SWITCH, "score each whole choice instead of decoding, and report probabilities")
     logits_processor: Callable[..., Any] | None = option(None, FUNCTION, "f(row, logits) -> logits, before the mask")
-    hooks: dict[int, Callable[..., Any]] | None = later_option(None, HOOKS, "{layer: f(row, positions, hidden)}")
+    hooks: dict[int, Callable[..., Any]] | None = option(None, HOOKS, "{layer: f(row, positions, hidden)}")
 
     index: int = 0  # its place in the job
+    place: str = ""  # where a file has its row, such as "line 3"
     own_seed: bool = False  # the seed came with the prompt, so its text does not depend on the index
+    has_temperature: bool = False  # one was given, if only 0
+    now: datetime | None = None  # when the job began, for a chat template that prints the date
+    reasoning_start: str = ""  # the marker with which the model may open its reasoning, if the prompt has not
     error: str | None = None  # why it cannot run
     notes: tuple[str, ...] = ()  # what was asked for and will not be done, to warn of
     template: str | None = None  # a job's, from which each row's prompt is made
     holes: tuple[range, ...] = ()  # where in such a prompt the row's own text stands
-    journal_version: int = field(default=2, kw_only=True)  # a job that is resumed keeps the rules that it began with
-    max_calls: float = field(default=0, kw_only=True)  # how many calls of its tools the model may choose to make
+    journal_version: int = 2  # a job that is resumed keeps the rules that it began with
+    max_calls: float = 0  # how many calls of its tools the model may choose to make
 
     @property
     def constraint(self) -> str | None:
@@ -136,6 +137,7 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     skip_special_tokens: bool | None
     token_healing: bool | None
+    thinking: bool | None
     reasoning_end: str | None
     max_reasoning_tokens: int | None
     temperature: float | None

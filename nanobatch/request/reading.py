@@ -4,21 +4,27 @@ import difflib
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from datetime import datetime
 from functools import lru_cache
 from typing import Any, Unpack
 
 from nanobatch.request.options import ALIASES, CONSTRAINTS, OPTIONS, PROMPT_KEYS, Options, Request
-from nanobatch.request.rules import is_text
+from nanobatch.request.rules import NOT_NEGATIVE, is_text
 from nanobatch.request.spellings import (
     LACKING,
-    LATER_KEYS,
+    NESTED_KEYS,
     OPTION_KEYS,
+    OURS_INSTEAD,
     in_our_words,
     is_lacking,
     prompt_keys,
     prompt_kind,
+    without_arrows_nulls,
 )
 from nanobatch.request.template import fill, read_template
+
+HOTTEST = 2  # as in OpenAI's API. A row with a higher temperature is about the weather
+TOO_DEEP = "the row's lists and objects are nested too deeply"
 
 
 def job_defaults(**options: Unpack[Options]) -> Request:
@@ -30,47 +36,66 @@ def job_defaults(**options: Unpack[Options]) -> Request:
         if name not in OPTION_KEYS:
             meant = near_miss(name)
             raise ValueError(f"unknown option {name!r}" + (f"; did you mean {meant!r}?" if meant else ""))
-    return with_options(Request(seed=secrets.randbits(32), template=template), options)
+    return with_options(Request(seed=secrets.randbits(32), template=template, now=datetime.now()), options)
 
 
 def make_request(prompt: Any, index: int, defaults: Request) -> Request:
     """A string, or a dict of a prompt and its own options. A bad one gives a Request with an `error`."""
     request = replace(defaults, index=index)
     try:
-        if defaults.template is not None:  # then every key is data
-            text, holes = fill(defaults.template, prompt)
-            return replace(request, prompt=text, holes=holes)
-        if isinstance(prompt, str):
-            return replace(request, prompt=prompt)
-        if kind := prompt_kind(prompt):
-            prompt = {kind: prompt}
-        if not isinstance(prompt, Mapping):
-            kinds = "text or a dict, or a list of ids or of messages"
-            raise ValueError(f"a prompt must be {kinds}, not {type(prompt).__name__}")
-        request = with_row(request, prompt)
-        given = prompt_keys(prompt)
-        if len(given) != 1:
-            keys = (f"{key} (null)" if key in PROMPT_KEYS else str(key) for key in prompt)
-            found = ", ".join(given or keys) or "no keys"
-            raise ValueError(f"a row needs exactly one of prompt, messages and prompt_ids; this one has {found}")
-        return replace(request, **given, own_seed=prompt.get("seed") is not None)
+        request = with_prompt(request, prompt)
     except ValueError as error:
         return replace(request, error=str(error))
+    except RecursionError:
+        return replace(request, error=TOO_DEEP)
+    if request.journal_version == 1:
+        return request
+    if is_empty(request):
+        return replace(request, error="the row is empty, so there is nothing to answer")
+    if request.n > 1 and request.num_beams == 1 and not (request.temperature or request.has_temperature):
+        return replace(request, temperature=1.0)  # at 0, all samples would be the same
+    return request
 
 
-def with_row(defaults: Request, row: Mapping[str, Any]) -> Request:
-    """Like `with_options`, for keys that may as well be a user's data. What is not done is named in `notes`."""
-    given = {key: value for key, value in row.items() if key in OPTION_KEYS and key not in LATER_KEYS}
-    request = with_options(defaults, given)
+def with_prompt(request: Request, prompt: Any) -> Request:
+    if request.template is not None:  # then every key is data
+        text, holes = fill(request.template, prompt)
+        return replace(request, prompt=text, holes=holes)
+    if isinstance(prompt, str):
+        return replace(request, prompt=prompt)
+    if kind := prompt_kind(prompt):
+        prompt = {kind: prompt}
+    if not isinstance(prompt, Mapping):
+        raise ValueError(
+            f"a prompt must be text or a dict, or a list of ids or of messages, not {type(prompt).__name__}"
+        )
+    return with_row(request, prompt)
+
+
+def with_row(request: Request, row: Mapping[str, Any]) -> Request:
+    """The request with a dict's prompt and options. Its other keys are the user's data."""
+    if request.journal_version > 1:
+        row = {key: without_arrows_nulls(value) if key in NESTED_KEYS else value for key, value in row.items()}
+        if NOT_NEGATIVE.allows(degrees := row.get("temperature")) and degrees > HOTTEST:
+            raise ValueError(f"a row's own temperature is at most {HOTTEST}, not {degrees}; if it is data, rename it")
+    request = with_options(request, row)
+    given = prompt_keys(row)
+    if len(given) != 1:
+        keys = (f"{key} (null)" if key in PROMPT_KEYS else str(key) for key in row)
+        found = ", ".join(given or keys) or "no keys"
+        raise ValueError(f"a row needs exactly one of prompt, messages and prompt_ids; this one has {found}")
     lacking = [key for key, value in row.items() if is_lacking(key, value)]
     notes = [f"the key {key!r} is kept as data: it is an option of other libraries, but not here" for key in lacking]
-    for key in filter(LATER_KEYS.__contains__, row):
-        try:
-            request = with_options(defaults, given | {key: row[key]})
-            given[key] = row[key]
-        except ValueError as error:  # without the value, so that one warning does for all rows
-            notes.append(f"the key {key!r} is kept as data where it is no option: {str(error).partition(', not ')[0]}")
-    return request.noting(*notes)
+    return replace(request, **given, own_seed=row.get("seed") is not None).noting(*notes)
+
+
+def is_empty(request: Request) -> bool:
+    """Whether the row gives a template nothing, or gives nothing to label. Other empty text starts a new document."""
+    if not isinstance(text := request.prompt, str):
+        return False
+    if request.holes:
+        return not any(text[hole.start : hole.stop].strip() for hole in request.holes)
+    return not text.strip() and bool(request.choices or (request.constraint and (request.chat or request.system)))
 
 
 def with_options(request: Request, given: Mapping[str, Any]) -> Request:
@@ -83,7 +108,7 @@ def with_options(request: Request, given: Mapping[str, Any]) -> Request:
         changes = dict.fromkeys(CONSTRAINTS) | changes
     if changes.get("chat") is False:
         changes.setdefault("system", None)
-    request = replace(request, **changes)
+    request = replace(request, **changes, has_temperature=request.has_temperature or "temperature" in changes)
 
     if request.system is not None and request.chat is False:
         raise ValueError("system needs the chat template, but chat is off")
@@ -102,6 +127,8 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
     keys: dict[str, str] = {}  # how each was spelled
     for key, value in given.items():
         if key not in OPTION_KEYS or (value is None and key not in OPTIONS):
+            continue
+        if key == "tools" and isinstance(value, str) and not value:  # as a data set has it for a chat without any
             continue
         if key == "logprobs" and value is True and given.get("top_logprobs") is not None:
             continue
@@ -122,14 +149,14 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 @lru_cache(maxsize=1024)  # the same keys come in every row
 def near_miss(key: Any) -> str | None:
-    """The option that `key` seems to be a misspelling of."""
+    """The option that `key` seems to be a misspelling of, or another library's name for."""
     if not isinstance(key, str) or key in OPTION_KEYS or key in LACKING or key in PROMPT_KEYS:
         return None
     key = key.lower().replace("-", "_")
+    if key in ("tool", "hook", "n_tokens"):  # common columns, one or two letters from an option
+        return None
     close = difflib.get_close_matches(key, [*OPTIONS, *ALIASES], n=1, cutoff=0.85)
-    if close and close[0] in LATER_KEYS:  # these are near to common columns, such as tool and n_tokens
-        close = difflib.get_close_matches(key, close, cutoff=0.9)
-    return close[0] if close else None
+    return OURS_INSTEAD.get(key, close[0] if close else None)
 
 
 # ---------------------------------------------------------------------------------------------------- lists of prompts

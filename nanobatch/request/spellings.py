@@ -1,6 +1,8 @@
 """The keys of OpenAI's and vLLM's requests: those that are our options by another name, and those that we lack."""
 
+import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -42,12 +44,14 @@ TRANSLATED: dict[str, Callable[[Any], tuple[str, Any]]] = {
 }
 RENAMED = ALIASES | {"top_logprobs": "logprobs"} | {f"guided_{kind}": name for kind, name in VLLM_CONSTRAINTS.items()}
 OPTION_KEYS = frozenset([*OPTIONS, *RENAMED, *TRANSLATED])
-# Keys that were data in version 0.1. In a row they still are, wherever they cannot be the option.
-LATER_KEYS = OPTION_KEYS - {"max_tokens", *(name for name in OPTIONS if "later" not in OPTIONS[name].metadata)}
+NESTED_KEYS = ("messages", "tools", "chat_template_kwargs", "json_schema", "guided_json", *TRANSLATED)
 
 
 def in_our_words(key: str, value: Any) -> tuple[str, Any]:
     """The name and the value of the option that one of OPTION_KEYS sets."""
+    value = from_json_text(value) if key in NESTED_KEYS else value
+    if key == "tools" and isinstance(value, list):
+        return key, list(map(from_json_text, value))
     if key in TRANSLATED:
         return TRANSLATED[key](value)
     if key == "logprobs" and isinstance(value, bool):  # a switch in OpenAI's chats
@@ -57,11 +61,37 @@ def in_our_words(key: str, value: Any) -> tuple[str, Any]:
     return RENAMED.get(key, key), value
 
 
+def from_json_text(value: Any) -> Any:
+    """Data sets keep nested values as JSON text, so that Arrow leaves them alone."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def without_arrows_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all others in its column, as nulls. Those are taken out again.
+
+    A value whose nulls all stand where null means something has not been through Arrow, and stays as it is.
+    """
+
+    def cleaned(value: Any, spared: tuple[str, ...] = ()) -> Any:
+        if isinstance(value, dict):
+            kept = (key for key in value if key in spared or value[key] is not None)
+            return {key: value[key] if key in spared else cleaned(value[key], spared) for key in kept}
+        return [cleaned(item, spared) for item in value] if isinstance(value, list) else value
+
+    is_clean = cleaned(value, ("const", "default", "enum", "examples", "arguments", "content")) == value
+    return value if is_clean else cleaned(value)
+
+
 def prompt_keys(row: Mapping[str, Any]) -> dict[str, Any]:
     """The prompts that a row gives, under our own names. A sound row gives one."""
     given = {key: row[key] for key in PROMPT_KEYS if row.get(key) is not None}
     if not given and row.get("prompt_token_ids") is not None:  # vLLM's name
         return {"prompt_ids": row["prompt_token_ids"]}
+    if "messages" in given:
+        given["messages"] = from_json_text(given["messages"])
     if given.keys() == {"prompt"}:  # TRL puts messages there, and OpenAI ids
         return {prompt_kind(given["prompt"]) or "prompt": given["prompt"]}
     return given
@@ -91,19 +121,24 @@ LACKING: dict[str, Any] = {
         "allowed_token_ids", "audio", "bad_words", "cache_salt", "chat_template", "documents", "extra_args",
         "extra_body", "function_call", "functions", "guided_decoding", "guided_decoding_backend",
         "guided_whitespace_pattern", "kv_transfer_params", "logits_processors", "logprob_token_ids", "lora_request",
-        "max_output_tokens", "media_io_kwargs", "mm_processor_kwargs", "model", "moderation", "output_kind",
+        "media_io_kwargs", "mm_processor_kwargs", "model", "moderation", "output_kind",
         "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prompt_embeds",
         "prompt_logprobs", "reasoning_effort", "repetition_detection", "service_tier", "stream_options",
-        "structural_tag", "suffix", "thinking_token_budget", "tool_choice", "truncate_prompt_tokens",
-        "truncation_side", "verbosity", "vllm_xargs", "web_search_options",
+        "structural_tag", "suffix", "tool_choice", "truncation_side", "verbosity", "vllm_xargs", "web_search_options",
     ]),
     # Those of transformers' generate and llama.cpp, and a request's options in a dict of their own.
     **dict.fromkeys([
-        "bad_words_ids", "do_sample", "eos_token_id", "generation_config", "max_length", "n_predict",
-        "no_repeat_ngram_size", "num_return_sequences", "repeat_penalty", "sampling_params", "stop_sequences",
-        "stop_strings", "suppress_tokens", "typical_p",
+        "bad_words_ids", "generation_config", "no_repeat_ngram_size", "sampling_params", "suppress_tokens", "typical_p",
     ]),
 }  # fmt: skip
+# Keys that we lack, but for which an option of ours does the job. Errors and warnings name it.
+OURS_INSTEAD = {
+    **{"do_sample": "temperature", "num_return_sequences": "n", "repeat_penalty": "repetition_penalty"},
+    **{"enable_thinking": "thinking", "thinking_token_budget": "max_reasoning_tokens"},
+    **{"eos_token_id": "stop_token_ids", "truncate_prompt_tokens": "max_prompt_tokens"},
+    **dict.fromkeys(["max_length", "max_output_tokens", "n_predict"], "max_new_tokens"),
+    **dict.fromkeys(["stop_sequences", "stop_strings"], "stop"),
+}
 
 
 def is_lacking(key: Any, value: Any) -> bool:

@@ -5,8 +5,12 @@ import math
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
+
+from nanobatch.request.token_text import TAG, sample_chat
+from nanobatch.tokenizer import MARK, Tokenizer
 
 NAME = r"[^\W\d][\w .-]*(?<! )"  # what is surely meant as a column, unlike {3}, { x } or {"a": 1}
 PATH = r"(?:\[[^\[\]]*\]|\.\w+)*"
@@ -14,6 +18,7 @@ SPEC = r":(?:[^\s{}]?[<>=^])?[-+]?#?\d*[,_]?(?:\.\d+)?[bdeEfFgGnosxX%]?"  # as i
 HOLE = rf"{NAME}{PATH}(?:![rsa])?(?:{SPEC})?"
 BRACES = re.compile(r"\{(\{" + HOLE + r"\})\}|\{([^{}\n]+)\}")
 PARTS = re.compile(rf"\s*([^\[\].:!|]+?)({PATH})(!.)?(?::(\S.*?)?)?(\s*\|.*?)?\s*")  # a column, and what is done to it
+CUE = re.compile(r"""(?:[:：=→]|[-=]>)[\s*"'“(\[{]*\Z""")  # as in "Mood:", "2 + 2 =" or 'Title: "'
 
 
 def read_template(template: Any) -> Any:
@@ -31,6 +36,17 @@ def saved_template(text: str, path: str) -> str:
     if not holes_in(text):
         raise ValueError(f"the template in {path} has no {{column}} to fill in")
     return text.removesuffix("\n")
+
+
+@lru_cache(maxsize=8)
+def wrapping(template: str, tokenizer: Tokenizer) -> tuple[bool, str]:
+    """Whether a chat model gets the filled template as a user's message, and why. If not, it gets raw text."""
+    turn_start = sample_chat(tokenizer, MARK).partition(MARK)[0]  # its tags need not be special tokens: [INST]
+    if tokenizer.control.search(template) or any(tag in template for tag in TAG.findall(turn_start)[-1:]):
+        return False, "it spells control tokens"
+    if CUE.search(template):
+        return False, "it ends in a cue"
+    return True, "it reads as an instruction"
 
 
 def fill(template: str, row: Any) -> tuple[str, tuple[range, ...]]:

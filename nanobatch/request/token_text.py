@@ -4,10 +4,14 @@ import copy
 import json
 import re
 from functools import lru_cache
+from itertools import cycle
+from typing import Any
 
 import tokenizers
 
 from nanobatch.tokenizer import SPACE, Tokenizer, checked, make_splitter, split, stages
+
+TAG = re.compile(r"<[^<>\s'{}]+>|\[/?[A-Z_]+\]")  # such as <|im_end|>, </think> or [INST]
 
 
 def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -60,3 +64,17 @@ def spelled(tokenizer: Tokenizer, ids: list[int]) -> str:
     """The text of some ids, with the names of all special tokens."""
     pieces = (tokenizer.control_names.get(i, "").encode() or b"".join(tokenizer.token_bytes[i : i + 1]) for i in ids)
     return b"".join(pieces).decode(errors="replace")
+
+
+def sample_chat(tokenizer: Tokenizer, *turns: Any, **variables: Any) -> str:
+    """What the chat template makes of a user's and an assistant's turns, to learn its habits. Empty if it refuses.
+
+    A turn is a message's content, or a dict of its fields.
+    """
+    fields = (turn if isinstance(turn, dict) else {"content": turn} for turn in turns)
+    chat = [{"role": role} | turn for role, turn in zip(cycle(["user", "assistant"]), fields)]
+    usual = {"add_generation_prompt": chat[-1]["role"] == "user", "continue_final_message": False}
+    try:
+        return tokenizer.render_chat(chat, **usual | variables)
+    except ValueError:
+        return ""

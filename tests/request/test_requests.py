@@ -1,10 +1,14 @@
 """Other libraries' spellings, keys that stay data, templates and tables. Little of this needs a model."""
 
+import json
+import re
 import warnings
+from dataclasses import replace
 
 import datasets
 import numpy as np
 import pandas
+import pyarrow
 import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
@@ -56,32 +60,76 @@ def test_other_spellings_work_for_a_job_and_for_a_row(keys, name, value):
         {"regex": "a", "response_format": {"type": "json_object"}},
     ],
 )
-def test_what_a_later_option_cannot_take_is_data_in_a_row_and_an_error_for_a_job(keys):
-    *others, key = keys
-    request = read(**keys)
-    assert [key in note for note in request.notes] == [True]
-    assert vars(request) | {"notes": (), "seed": 0} == vars(read(**{k: keys[k] for k in others})) | {"seed": 0}
-    with pytest.raises(ValueError, match=f"{key}|one constraint"):
+def test_a_bad_option_fails_its_row_or_its_job(keys):
+    named = f"{[*keys][-1]}|one constraint"
+    assert re.search(named, read(**keys).error)
+    with pytest.raises(ValueError, match=named):
         job_defaults(**keys)
 
 
-def test_such_data_is_warned_of_once_and_other_data_not_at_all(tiny):
+def test_a_lacking_option_is_warned_of_once_and_other_data_not_at_all(tiny):
     labels = {"id": 1, "user": "ann", "metadata": {}, "tool": "saw", "n_tokens": 4, "stream": False, "echo": None}
-    rows = [{"prompt": "Hi", "grammar": grade, "echo": True} for grade in ("good", "poor")] + [
-        {"prompt": "Hi"} | labels
-    ]
+    rows = [{"prompt": "Hi", "echo": True}] * 2 + [{"prompt": "Hi"} | labels]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert not any(result.error for result in generate(*tiny, rows, max_new_tokens=1))
-    assert [str(warning.message).split()[2] for warning in caught] == ["'echo'", "'grammar'"]
+    assert [str(warning.message).split()[2] for warning in caught] == ["'echo'"]
     assert near_miss("presense_penalty") == "presence_penalty"
+
+
+@pytest.mark.parametrize(
+    ("key", "ours"), [("do_sample", "temperature"), ("num_return_sequences", "n"), ("enable_thinking", "thinking")]
+)
+def test_another_librarys_keyword_gets_our_spelling(key, ours):
+    with pytest.raises(ValueError, match=f"did you mean '{ours}'"):
+        job_defaults(**{key: 1})
+    assert near_miss(key.replace("_", "-")) == ours
+
+
+def test_several_samples_are_drawn_unless_a_temperature_is_given(tiny):
+    def texts(prompt, **options):
+        return [result.text for result in generate(*tiny, prompt, max_new_tokens=8, seed=0, **options)]
+
+    drawn = texts("Hi", n=4, temperature=1)
+    assert texts("Hi", n=4) == texts({"prompt": "Hi", "n": 4}) == drawn and len(set(drawn)) == 4
+    with pytest.warns(match="all the same"):
+        assert texts({"prompt": "Hi", "n": 4}, temperature=0) == texts("Hi") * 4
+    assert read(n=2, num_beams=2).temperature == 0
+
+
+def test_degrees_are_not_taken_for_a_temperature():
+    assert "rename" in read(temperature=21.5).error
+    assert read(Temperature=21.5).temperature == 0
+    assert make_request("Hi", 0, job_defaults(temperature=5)).temperature == 5
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "fails"),
+    [
+        ({"title": "", "text": " \n"}, {"template": "{title} {text} Mood:"}, True),
+        ({"title": "", "text": "It leaks"}, {"template": "{title} {text} Mood:"}, False),
+        ({"title": 0}, {"template": "{title}"}, False),
+        (" ", {"choices": ["good", "bad"]}, True),
+        ({"prompt": ""}, {"chat": True, "json_schema": SCHEMA}, True),
+        ("", {"regex": "[a-z]+"}, False),
+    ],
+)
+def test_an_empty_row_gets_no_label(row, options, fails):
+    assert ("is empty" in (make_request(row, 0, job_defaults(**options)).error or "")) == fails
+
+
+def test_a_job_of_the_first_journal_format_keeps_its_rules():
+    old = replace(job_defaults(choices=["a"]), journal_version=1)
+    rows = ["", {"prompt": "Hi", "n": 2}, {"prompt": "Hi", "temperature": 21.5}]
+    requests = [make_request(row, 0, old) for row in rows]
+    assert [(request.error, request.temperature) for request in requests] == [(None, 0), (None, 0), (None, 21.5)]
 
 
 @pytest.mark.parametrize(
     ("row", "named"),
     [
         ({"prompt": "Hi", "min_tokens": 9}, "min_new_tokens"),
-        ({"prompt": "Hi", "do_sample": True}, "do_sample"),
+        ({"prompt": "Hi", "do_sample": True}, "'do_sample'.* 'temperature'"),
         ({"prompt": "Hi", "tools": [{"name": "saw"}]}, "tools"),
         ({"prompt": "Hi", "max_reasoning_tokens": 1}, "max_reasoning_tokens"),
         ({"prompt": "Hi", "choices": ["a", "b"], "rank_choices": True, "logit_bias": {40: 9}}, "logit_bias"),
@@ -168,6 +216,42 @@ ROWS = [
 )
 def test_a_table_is_a_list_of_rows(tiny, make):
     assert generate(*tiny, make(ROWS), seed=0) == generate(*tiny, ROWS, seed=0)
+
+
+def row_about(key):
+    schema = {"type": "object", "properties": {key: {"type": "string", "const" if key == "city" else "default": "a"}}}
+    call = {"type": "function", "function": {"name": "find", "arguments": {key: "a"}}}
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    tools = [{"type": "function", "function": {"name": "find", "parameters": schema}}]
+    return {"messages": messages, "tools": tools, "json_schema": schema}
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        pyarrow.Table.from_pylist,
+        lambda rows: pyarrow.Table.from_pylist(rows).to_pandas(),
+        lambda rows: [{key: json.dumps(value) for key, value in row.items()} for row in rows],
+        lambda rows: [row | {"tools": [*map(json.dumps, row["tools"])]} for row in rows],
+    ],
+)
+def test_nested_values_are_as_they_were_before_they_were_stored(stored):
+    rows = [row_about("city"), row_about("isbn")]
+    requests = [make_request(row, 0, job_defaults()) for row in as_many(stored(rows))]
+    assert [{key: getattr(request, key) for key in rows[0]} for request in requests] == rows
+
+
+def test_a_null_that_is_meant_stays():
+    schema = {"properties": {"a": {"const": None}, "b": {"default": None}, "c": {"enum": [None, {"d": None}]}}}
+    assert read(json_schema=schema).json_schema == schema
+    assert (read(tools="").tools, read(tools="").error) == (None, None)
+
+
+def test_a_row_that_is_nested_too_deeply_fails_alone():
+    tool = {}
+    for _ in range(5000):
+        tool = {"a": tool}
+    assert "nested too deeply" in read(tools=[tool]).error
 
 
 def test_a_data_frames_cells_reach_a_template_as_they_look():
