@@ -89,8 +89,13 @@ def needs_of(tokenizer: Tokenizer, source: str) -> tuple[bool, bool]:
     with_text = render_answer(tokenizer, made_up_calls(json.dumps(ARGUMENTS)))
     as_text = bool(with_text) and (not with_object or repr(ARGUMENTS) in with_object)  # a repr is not JSON
     arguments = json.dumps(ARGUMENTS) if as_text else ARGUMENTS
-    with_long_id = render_answer(tokenizer, made_up_calls(arguments, call_id=f"call_{CALL_ID}"))
-    return as_text, bool(with_object or with_text) and not with_long_id
+
+    def takes(call_id: str) -> tuple[bool, bool]:
+        """A template may check the id in the call, or only in the tool's reply."""
+        calls, reply = made_up_calls(arguments, 1, call_id), {"role": "tool", "tool_call_id": call_id, "content": "ok"}
+        return bool(render_answer(tokenizer, calls)), bool(render_answer(tokenizer, calls, reply | {"name": NAME}))
+
+    return as_text, takes(CALL_ID) != takes(f"call_{CALL_ID}")
 
 
 def made_up_calls(arguments: Json | str, count: int = 1, call_id: str = CALL_ID) -> Json:
@@ -98,9 +103,9 @@ def made_up_calls(arguments: Json | str, count: int = 1, call_id: str = CALL_ID)
     return {"role": "assistant", "content": "", "tool_calls": [call] * count}
 
 
-def render_answer(tokenizer: Tokenizer, answer: Json) -> str:
+def render_answer(tokenizer: Tokenizer, *answer: Json) -> str:
     """A question and this answer, up to the end of its turn. Empty if the template refuses them."""
-    chat = [{"role": "user", "content": "Hi"}, answer]
+    chat = [{"role": "user", "content": "Hi"}, *answer]
     try:
         return tokenizer.render_chat(chat, [TOOL], add_generation_prompt=False, continue_final_message=False)
     except ValueError:

@@ -1,12 +1,12 @@
 """Tool calls that the model chooses to make: a row writes freely until it opens a call, and then under a constraint.
 
-task/calls.py learns from the chat template what a call looks like.
+call_formats.py learns from the chat template what a call looks like.
 """
 
-import json
 import re
 from dataclasses import dataclass
 
+from nanobatch.decode.call_arguments import Arguments
 from nanobatch.decode.reasoning import ReasoningRow
 from nanobatch.decode.row import Row, Stops
 from nanobatch.request.result import Result
@@ -23,17 +23,19 @@ class Toolbox:
     tokenizer: Tokenizer  # to which the format's special tokens are text
     before: re.Pattern[str]  # what comes before a call's arguments, and what after. One has the tool's name as a group
     after: re.Pattern[str]
+    arguments: dict[str, Arguments]  # by the tools' names
     reopens: bool  # each call has its own trigger. Otherwise one opens a list of all, which ends the turn
 
     def parse(self, text: str) -> list[Json]:
         """The calls in a text that the guide has accepted."""
         calls, at = [], 0
         while before := self.before.match(text, at):
-            _, end = json.JSONDecoder().raw_decode(text, before.end())
+            [first, *_] = before.groups() or self.arguments  # a name comes last only after JSON, which any tool reads
+            arguments, end = self.arguments[first].read(text, before.end())
             after = self.after.match(text, end)
             assert after is not None
             [name] = before.groups() + after.groups()
-            calls.append({"name": name, "arguments": text[before.end() : end]})
+            calls.append({"name": name, "arguments": arguments})
             at = after.end()
         return calls
 

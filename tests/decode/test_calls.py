@@ -1,8 +1,10 @@
 """Tool calls that the model chooses. Each template has the habits of a published one; jsonschema judges arguments."""
 
 import json
+import random
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 
 import jsonschema
 import openai
@@ -12,43 +14,83 @@ from scripted import say
 from tiny import BOS, EOS, PAD, save_tiny
 
 from nanobatch import Engine, load, score
+from nanobatch.decode.call_formats import cached_toolbox
 from nanobatch.request.openai_bodies import CHAT, read_body
 from nanobatch.request.reading import job_defaults
 from nanobatch.request.token_text import marker_ids
 from nanobatch.serve.app import make_app
+from tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 NAME, ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
+QUOTE, REPLY = '<|"|>', "<|reply>"
+SPECIAL = [QUOTE, REPLY, "<|channel>", "<channel|>"]
+MACROS = """{% macro bare(v) %}{{ v | tojson if v is iterable and v is not string else v }}{% endmacro %}
+{% macro pairs(d) %}{% for k, v in d | dictsort %}{{ k }}:{{ own(v) }}{{ ',' * (not loop.last) }}
+{%- endfor %}{% endmacro %}
+{% macro own(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ '{' ~ pairs(v) ~ '}' }}
+{%- elif v is iterable %}[{% for x in v %}{{ own(x) }}{{ ',' * (not loop.last) }}{% endfor %}]
+{%- else %}{{ v | tojson }}{% endif %}{% endmacro %}"""
+
+
+def each(argument):
+    return "{% for k, v in c.function.arguments | items %}" + argument + "{% endfor %}"
+
+
 FORMATS = {  # before all calls, a call, between two, after all. PAD and BOS stand for markers that are special tokens
-    "qwen": ("", '<call>\n{"name": "' + NAME + '", "arguments": ' + ARGUMENTS + "}\n</call>", "\n", ""),
+    "qwen3": ("", '<call>\n{"name": "' + NAME + '", "arguments": ' + ARGUMENTS + "}\n</call>", "\n", ""),
     "special": ("", PAD + "{{ c.function | tojson }}" + BOS, "", ""),
     "mistral": (PAD + "[", '{{ (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}', ", ", "]"),
     "deepseek": (PAD, "<one>" + NAME + BOS + "{{ '' + c.function.arguments }}</one>", "", "<end>"),
     "llama": ("", '{"name": "' + NAME + '", "parameters": ' + ARGUMENTS + "}", "{{ raise_exception('one') }}", ""),
     "sorted": ("Calls: [", "{{ c.function | tojson(sort_keys=True) }}", ", ", "]"),
+    "qwen3.5": ("", f"<call>\n<f={NAME}>\n" + each("<p={{ k }}>\n{{ bare(v) }}\n</p>\n") + "</f>\n</call>", "\n", ""),
+    "gemma4": ("", PAD + "call:" + NAME + "{{ '{' ~ pairs(c.function.arguments) ~ '}' }}" + BOS, "", REPLY),
+    "glm": ("", "<call>" + NAME + each("<k>{{ k }}</k><v>{{ bare(v) }}</v>") + "</call>", "", ""),
+    "olmo": (
+        "<calls>",
+        NAME + "(" + each("{{ ', ' * (not loop.first) }}{{ k }}={{ v | tojson }}") + ")",
+        "\n",
+        "<end>",
+    ),
 }
-XML = ("", "<f=" + NAME + ">{% for k, v in c.function.arguments | items %}<p={{ k }}>{{ v }}{% endfor %}", "", "")
+NOT_JSON = ["qwen3.5", "gemma4", "glm", "olmo"]
+UNREADABLE = ("", "<f=" + NAME + ">" + each("<p={{ k }}>{{ v }}"), "", "")
 SCHEMAS = {
     "get": {"properties": {"city": {"type": "string"}}, "required": ["city"]},
     "get_all": {"properties": {"days": {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True}}},
 }
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMAS[name]}} for name in SCHEMAS]
 CALLS = [{"name": "get", "arguments": '{"city": "Tromsø </call>"}'}, {"name": "get_all", "arguments": '{"days": [2]}'}]
 HI = [{"role": "user", "content": "Hi"}]
 each_format = pytest.mark.parametrize("kind", FORMATS)
 
 
-def model_for(folder, form):
-    first, call, between, last = form
-    calls = (
-        "{% for c in m.tool_calls %}" + call + "{% if not loop.last %}" + between + "{{ '' }}{% endif %}{% endfor %}"
-    )
-    calls = "{% if m.tool_calls %}" + first + calls.replace("%}\n", "%}{{ '\\n' }}") + last + "{% endif %}"
-    template = "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}"
-    template += "{% for m in messages %}{{ m.role }}:{{ m.content }}" + calls + EOS + "{% endfor %}"
-    template += "{% if add_generation_prompt %}assistant:{% endif %}"
-    return load(save_tiny(folder, chat_template=template))
+def tools_of(schemas):
+    return [{"type": "function", "function": {"name": name, "parameters": schemas[name]}} for name in schemas]
+
+
+TOOLS = tools_of(SCHEMAS)
+
+
+@pytest.fixture(scope="module")
+def model_for(tmp_path_factory):
+    """One model, and a tokenizer for each form of call. `thought` stands before an answer, `cue` after the prompt."""
+    model, plain = load(save_tiny(tmp_path_factory.mktemp("calls"), max_position_embeddings=512))
+
+    @cache
+    def with_template(form, thought="", cue="", reply_ends=True):
+        first, call, between, last = form
+        calls = "{% for c in m.tool_calls %}" + call + "{% if not loop.last %}" + between + "{% endif %}{% endfor %}"
+        calls = "{% if m.tool_calls %}" + first + calls.replace("%}\n", "%}{{ '\\n' }}") + last + "{% endif %}"
+        template = MACROS + "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}"
+        template += "{% for m in messages %}{{ m.role }}:" + thought + "{{ m.content }}" + calls + EOS + "{% endfor %}"
+        template += "{% if add_generation_prompt %}assistant:" + cue + "{% endif %}"
+        settings = plain.settings | {"chat_template": template, "additional_special_tokens": SPECIAL}
+        ends = [len(plain.token_bytes) + SPECIAL.index(REPLY)] if last == REPLY and reply_ends else []
+        return model, Tokenizer(plain.source, settings, ends)
+
+    return with_template
 
 
 def as_written(tokenizer, kind, calls):
@@ -56,7 +98,7 @@ def as_written(tokenizer, kind, calls):
     parse = str if kind == "deepseek" else json.loads
     calls = [{"id": "a1b2c3d4e", "function": call | {"arguments": parse(call["arguments"])}} for call in calls]
     text = tokenizer.render_chat([{"role": "assistant", "content": "", "tool_calls": calls}])
-    return text.removeprefix("assistant:").removesuffix(f"{EOS}assistant:")
+    return text.removeprefix("assistant:").rpartition(EOS)[0]
 
 
 def writing(tokenizer, text):
@@ -67,7 +109,8 @@ def writing(tokenizer, text):
     def favour(row, logits):
         rest = wanted.removeprefix(b"".join(pieces[token] for token in row.tokens[row.n_prompt :]))
         for token, piece in enumerate(pieces):
-            logits[token] += 100 * len(piece) * rest.startswith(piece)
+            if rest.startswith(piece):
+                logits[token] += 100 * len(piece)
         return logits
 
     return favour
@@ -102,13 +145,13 @@ def calls_of(choice):
 
 
 @each_format
-def test_calls_come_back_as_the_template_wrote_them(tmp_path, kind):
-    pair, calls = model_for(tmp_path, FORMATS[kind]), CALLS[:1] if kind == "llama" else CALLS
+def test_calls_come_back_as_the_template_wrote_them(model_for, kind):
+    pair, calls = model_for(FORMATS[kind]), CALLS[:1] if kind == "llama" else CALLS
     text = as_written(pair[1], kind, calls)
     for said in ("", "Let me see."):
         choice = ask(pair, f"{said}\n{text}", logprobs=True)
         assert (choice.message.content, calls_of(choice), choice.finish_reason) == (said or None, calls, "tool_calls")
-        assert not choice.warnings
+        assert not choice.warnings or (kind == "gemma4" and "uniqueItems" in choice.warnings)
     answers = [{"role": "tool", "tool_call_id": call.id, "content": "wet"} for call in choice.message.tool_calls]
     plain = 'Wet <c {"name": "Ann"} Calls '
     choice = ask(pair, plain, messages=[*HI, choice.message, *answers])
@@ -118,10 +161,12 @@ def test_calls_come_back_as_the_template_wrote_them(tmp_path, kind):
 
 
 @each_format
-def test_once_opened_a_call_is_valid_at_any_limit(tmp_path, kind):
-    model, tokenizer = pair = model_for(tmp_path, FORMATS[kind])
+def test_once_opened_a_call_is_valid_at_any_limit(model_for, kind):
+    model, tokenizer = pair = model_for(FORMATS[kind])
     text = as_written(tokenizer, kind, CALLS[:1])
-    opening = marker_ids(tokenizer, text[: text.index("get") + 4] if kind == "llama" else text[: text.index("{")])
+    opening = marker_ids(
+        tokenizer, text[: text.index("get") + 4] if kind in ("llama", *NOT_JSON) else text[: text.index("{")]
+    )
 
     def opens(row, logits):
         return say(*opening)(row, logits) if row.n_new < len(opening) else logits
@@ -144,9 +189,9 @@ def test_once_opened_a_call_is_valid_at_any_limit(tmp_path, kind):
     assert found > 5
 
 
-def test_text_around_calls_stops_and_reasoning(tmp_path):
-    pair = model_for(tmp_path, FORMATS["qwen"])
-    text = as_written(pair[1], "qwen", CALLS[:1])
+def test_text_around_calls_stops_and_reasoning(model_for):
+    pair = model_for(FORMATS["qwen3"])
+    text = as_written(pair[1], "qwen3", CALLS[:1])
     choice = ask(pair, f"A{text} b. c", stop=[".", "city"])
     assert (choice.message.content, calls_of(choice)) == ("A b", CALLS[:1])
     choice = ask(pair, f"A <call>?</think>\n\n{text}", extra_body={"reasoning_end": "</think>"})
@@ -156,20 +201,93 @@ def test_text_around_calls_stops_and_reasoning(tmp_path):
     assert calls_of(ask(pair, '<call>{"name":"get_all","arguments":{}}</call>')) == [CALLS[1] | {"arguments": "{}"}]
 
 
-def test_an_id_may_be_left_out(tmp_path):
-    choice = ask(model_for(tmp_path, FORMATS["mistral"]), PAD + '[{"name": "get_all", "arguments": {"days": [2]}}]')
+def test_an_id_may_be_left_out(model_for):
+    choice = ask(model_for(FORMATS["mistral"]), PAD + '[{"name": "get_all", "arguments": {"days": [2]}}]')
     assert calls_of(choice) == CALLS[1:]
 
 
-def test_what_cannot_be_done_is_named(tmp_path):
+def test_what_cannot_be_done_is_named(model_for):
     text = f"{PAD}<f=get><p=city>Oslo"
-    choice = ask(model_for(tmp_path / "xml", XML), text, logprobs=True, extra_body={"skip_special_tokens": False})
-    assert (choice.message.content, calls_of(choice)) == (text, []) and "as JSON" in choice.warnings
+    choice = ask(model_for(UNREADABLE), text, logprobs=True, extra_body={"skip_special_tokens": False})
+    assert (choice.message.content, calls_of(choice)) == (text, []) and "no form that can be read" in choice.warnings
     assert "".join(entry.token for entry in choice.logprobs.content) == text
 
-    pair = model_for(tmp_path / "qwen", FORMATS["qwen"])
+    pair = model_for(FORMATS["qwen3"])
     assert "cannot call tools" in ask(pair, "{}", response_format={"type": "json_object"}).warnings
     assert "num_beams" in ask(pair, "Hi", max_tokens=3, extra_body={"num_beams": 2}).warnings
     odd = [{"type": "function", "function": {"name": "get", "parameters": {"$ref": "#/nowhere"}}}]
-    choice = ask(pair, as_written(pair[1], "qwen", CALLS[:1]), tools=odd)
+    choice = ask(pair, as_written(pair[1], "qwen3", CALLS[:1]), tools=odd)
     assert calls_of(choice) == CALLS[:1] and "'get' may be any JSON object" in choice.warnings
+
+
+# ------------------------------------------------------------------------------------- arguments that are not JSON
+
+TEXT = {"type": "string"}
+NODE = {"properties": {"name": TEXT, "kids": {"type": "array", "items": {"$ref": "#"}}}, "type": "object"}
+TYPED = [  # a schema's properties, and arguments whose types only the schema tells
+    ({"zip": TEXT, "n": {"type": "integer"}, "x": {"type": "number"}}, {"zip": "123", "n": 123, "x": -0.5}),
+    ({"a": TEXT, "b": {"type": "boolean"}, "c": TEXT, "d": TEXT}, {"a": "True", "b": True, "c": "null", "d": "[1]"}),
+    ({"a": {"type": ["string", "null"]}, "b": {"type": ["string", "null"]}}, {"a": None, "b": "5"}),
+    ({"a": {"enum": ["1", 2, None]}, "b": {"anyOf": [{"minimum": 9, "type": "integer"}, TEXT]}}, {"a": "1", "b": "5"}),
+    ({"code": TEXT, "none": TEXT, "said": TEXT}, {"code": '\n if a<b:\n\t"\\n" },é:\n', "none": "", "said": '"a"'}),
+    ({"a": TEXT, "b": {"type": "integer"}}, {"a": '1, "b": 2'}),
+    ({"unit": TEXT, "Town": TEXT, "area": TEXT}, {"unit": "C", "Town": "Oslo", "area": "all"}),
+    ({"filter[a b]": {"format": "date", "type": "string"}}, {"filter[a b]": "2024-02-29"}),
+    ({"any": {}, "map": {"type": "object"}}, {"any": [[], {}, False, None, "]"], "map": {"a b": {"c": "d\n"}}}),
+    (NODE["properties"], {"name": "a", "kids": [{"name": "b", "kids": [{}]}]}),
+    ({}, {}),
+    ({}, {"free": 5, "keys": "five"}),
+]
+
+
+def toolbox_of(tokenizer, schemas):
+    return cached_toolbox(json.dumps(tools_of(schemas)), 1, tokenizer, "")
+
+
+@pytest.mark.parametrize("kind", NOT_JSON)
+def test_arguments_come_back_with_the_schemas_types(model_for, kind):
+    _, tokenizer = model_for(FORMATS[kind])
+    toolbox, notes = toolbox_of(tokenizer, {f"t{i}": {"properties": named} for i, (named, _) in enumerate(TYPED)})
+    assert not notes
+    for i, (_, arguments) in enumerate(TYPED):
+        text = as_written(tokenizer, kind, [{"name": f"t{i}", "arguments": json.dumps(arguments)}]).removesuffix(REPLY)
+        assert toolbox.guide.automaton.accepts(text.encode()), text
+        [call] = toolbox.parse(text)
+        assert json.dumps(json.loads(call["arguments"]), sort_keys=True) == json.dumps(arguments, sort_keys=True)
+
+
+@pytest.mark.parametrize("kind", NOT_JSON)
+def test_whatever_the_mask_allows_is_valid(model_for, kind):
+    limited = {"s": TEXT | {"minLength": 2, "maxLength": 4}, "p": TEXT | {"pattern": "^[<a]+$"}, "c": {"const": "x y"}}
+    schemas = [{"properties": named, "required": list(named)} for named, _ in [*TYPED[:9], (limited, None)]]
+    schemas += [NODE, {"additionalProperties": {"type": "integer"}, "minProperties": 1}]
+    schemas += [
+        {"oneOf": [{"properties": {"v": {"type": t}, t: {}}, "required": ["v", t]} for t in ("string", "null")]}
+    ]
+    _, tokenizer = model_for(FORMATS[kind])
+    toolbox, notes = toolbox_of(tokenizer, {chr(ord("a") + i): schema for i, schema in enumerate(schemas)})
+    guide, pieces, chance = toolbox.guide, toolbox.tokenizer.token_bytes, random.Random(0)
+    weights = [30 if piece[:1] in b'<>/"[]{},:\n1' else 1 for piece in pieces]  # punctuation is what could go wrong
+    assert not notes
+    for _ in range(150):
+        state, tokens = guide.start, []
+        while not guide.is_final(state) and len(tokens) < 120:
+            [token] = chance.choices(range(len(pieces)), guide.mask(state) * weights)
+            step = [token] if chance.random() < 0.8 else guide.closing(state, 6)
+            for token in step:
+                state = guide.advance(state, token)
+            tokens += step
+        [call] = toolbox.parse(b"".join(pieces[token] for token in tokens + guide.closing(state)).decode())
+        jsonschema.validate(json.loads(call["arguments"]), schemas[ord(call["name"]) - ord("a")] | {"type": "object"})
+
+
+def test_what_a_syntax_cannot_hold_is_named(model_for):
+    schemas = {"key": {"properties": {"a:b": TEXT}}, "list": {"properties": {"a": {"const": [1]}}}} | SCHEMAS
+    _, notes = toolbox_of(model_for(FORMATS["gemma4"])[1], schemas)
+    assert [word in note for word, note in zip(["'a:b'", "[1]", "uniqueItems"], notes, strict=True)] == [True] * 3
+
+
+def test_calls_end_the_turn_where_no_file_says_that_the_marker_after_them_does(model_for):
+    pair = model_for(FORMATS["gemma4"], reply_ends=False)
+    choice = ask(pair, as_written(pair[1], "gemma4", CALLS) + "a made-up reply")
+    assert (choice.message.content, calls_of(choice), choice.finish_reason) == (None, CALLS, "tool_calls")

@@ -49,13 +49,15 @@ def test_the_template_gets_its_own_form(tmp_path, source, given, meant):
 
 
 def test_ids_are_shortened_only_for_a_template_that_needs_it(tmp_path):
-    def text(call, call_id):
-        tokenizer = load_tokenizer(save_tokenizer(tmp_path, chat_template=template(call)))
+    def text(call, call_id, **more):
+        tokenizer = load_tokenizer(save_tokenizer(tmp_path, chat_template=template(call, **more)))
         return tokenizer.decode(prompt_of(tokenizer, {"messages": exchange({}, call_id)}).ids)
 
     picky = "{{ c.id if c.id | length == 9 else raise_exception('nine') }}"
     short = text(picky, "call_0123456789")[-9:]
     assert short.isalnum() and text(picky, "call_0123456789") == text("{{ c.id }}", short)
+    in_reply = "raise_exception('nine') if m.role == 'tool' and m.tool_call_id | length != 9 else m.content + ' '"
+    assert text("{{ c.id }}", "call_0123456789", message=in_reply) == text("{{ c.id }}", short)
     assert text("{{ c.id }}", "call_0123456789").count("call_0123456789") == 2
 
 
