@@ -58,6 +58,7 @@ class Call:
     keep_best: int | None = None  # under best_of, how many of a prompt's samples to return
     must_call: bool = False  # the text is JSON that stands for tool calls
     max_calls: float = 0  # how many the model may choose to make, where it need not
+    shares_cache: bool = False  # with other clients, so cached_tokens would tell how far their prompts match its own
     warnings: list[str] = field(default_factory=list)  # of what could not be done as asked, for the reply
 
     @property

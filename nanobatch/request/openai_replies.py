@@ -15,7 +15,7 @@ from nanobatch.request.token_text import showing
 from nanobatch.tokenizer import Tokenizer
 
 UNLIKELY = -9999.0  # OpenAI's log-probability for the impossible; JSON has no infinity
-EXTRAS = ("score", "choice_probs", "prompt_tokens_cut")  # what our own options add to a choice
+EXTRAS = ("score", "choice_probs", "probability", "prompt_tokens_cut")  # what our own options add to a choice
 
 
 class Decoded:
@@ -55,7 +55,7 @@ def reply_body(
             else:
                 choice = completion(call, place, result, decoded, scored, first=True)
             choices.append({"index": len(choices)} | choice | ending(call, result))
-    return heading(call, model) | {"choices": choices, "usage": usage(results)}
+    return heading(call, model) | {"choices": choices, "usage": usage(call, results)}
 
 
 def error_body(error: Refusal) -> Json:
@@ -78,13 +78,13 @@ def heading(call: Call, model: str) -> Json:
     return fields | ({"warnings": call.warnings} if call.warnings else {})
 
 
-def usage(results: list[list[Result]]) -> Json:
+def usage(call: Call, results: list[list[Result]]) -> Json:
     """A prompt counts once, however many samples it has."""
     read = sum(samples[0].prompt_tokens for samples in results)
     cached = sum(min(result.cached_tokens for result in samples) for samples in results)
     written = sum(result.completion_tokens for samples in results for result in samples)
     counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+    return counts if call.shares_cache else counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 
 def ending(call: Call, result: Result) -> Json:

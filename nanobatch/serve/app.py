@@ -105,6 +105,7 @@ class Service:
     async def answer(self, call: Call, send: Send) -> Response | None:
         """The reply; or None, once it has been streamed."""
         self.check_name(call.model)
+        call.shares_cache = True
         rows = len(call.prompts) * rows_of(call.request(call.prompts[0], 0, job_defaults()))  # they share their options
         with self.room_for(rows):
             tasks = []
@@ -132,7 +133,10 @@ class Service:
             results = await self.engine.agenerate(prompt, chat=chat)
         if results[0].error:
             raise Refusal(results[0].error)
-        return json_response({"results": [asdict(result) for result in results]})
+        shown = [asdict(result) for result in results]
+        for fields in shown:
+            del fields["cached_tokens"]  # it would tell how far another client's prompt matches this one
+        return json_response({"results": shown})
 
     async def run(self, tasks: list[Task]) -> list[list[Result]]:
         runs = [asyncio.ensure_future(self.engine.arun_task(task)) for task in tasks]

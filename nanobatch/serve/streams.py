@@ -88,7 +88,7 @@ class Stream:
                 first = place * tasks[place].request.n
                 yield [chunk for result in results for chunk in self.unsent(place, first + result.sample, result)]
             if self.call.include_usage:
-                yield [self.heading | {"choices": [], "usage": usage([run.result() for run in runs])}]
+                yield [self.heading | {"choices": [], "usage": usage(self.call, [run.result() for run in runs])}]
         finally:
             for run in runs:
                 run.cancel()

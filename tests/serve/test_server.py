@@ -179,10 +179,14 @@ def test_a_chat_goes_on_to_the_end_of_the_context(server):
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (256, "length")
 
 
-def test_a_second_turn_reports_cached_tokens(server):
-    messages = [{"role": "user", "content": "Tell me of ducks. " * 8}]
-    first, second = (chat(server, messages, max_completion_tokens=2).usage for _ in range(2))
-    assert first.prompt_tokens_details.cached_tokens < 64 <= second.prompt_tokens_details.cached_tokens
+def test_no_reply_tells_how_much_of_its_prompt_was_cached(server):
+    asked = {"messages": [{"role": "user", "content": "Tell me of ducks. " * 8}], "max_tokens": 2, "temperature": 0}
+    with watching(server.pair[0]) as steps:
+        first, second = (chat(server, **asked).usage for _ in range(2))
+    assert first == second and sum(steps) < 1.2 * first.prompt_tokens  # although the cache was used
+    *_, last = chat(server, **asked, stream=True, stream_options={"include_usage": True})
+    assert last.usage == first and first.prompt_tokens_details is None
+    assert "cached_tokens" not in fetch(server.port, "/", asked)[1]["results"][0]
 
 
 def test_best_of_keeps_the_likeliest(server):
