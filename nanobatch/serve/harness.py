@@ -1,6 +1,6 @@
 """A back end for lm-evaluation-harness, with the figures of its transformers back end ("hf").
 
-    python -m serve.harness --model nanobatch --model_args pretrained=gpt2 --tasks lambada_openai --batch_size auto
+    python -m nanobatch.serve.harness --model nanobatch --model_args pretrained=gpt2 --tasks arc_easy --batch_size auto
 
 That is the harness's own command line, with one more model to pick. Equal figures take equal tokens, so BOS, the split
 of a pair, truncation and decoding follow the harness's rules here, and not those of `generate` and `score`.

@@ -61,7 +61,7 @@ def test_threads_share_a_transformers_model(tiny):
 
 def interrupted(action, nth, files):
     """Raise KeyboardInterrupt at the nth place in these files where Python may act on a signal. False: it has fewer."""
-    count, paths = itertools.count(), {str(ROOT / file) for file in files}
+    count, paths = itertools.count(), {str(ROOT / "nanobatch" / file) for file in files}
 
     def strike(frame, event, _):
         is_place = event == "c_return" or (event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR)
@@ -79,7 +79,7 @@ def interrupted(action, nth, files):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # where it strikes a dying generator
-@pytest.mark.parametrize("files", [["stepper", "callers", "workers"], ["scheduler", "paged", "prefixes"]], ids=" ".join)
+@pytest.mark.parametrize("files", [["stepper", "workers"], ["scheduler", "paged", "prefix_cache"]], ids=" ".join)
 def test_ctrl_c_anywhere_leaves_the_engine_usable(endless, files):
     expected = tokens(generate(*endless, PROMPTS, **OPTIONS))
     text, interval = generate(*endless, "Hi", max_new_tokens=2)[0].text, sys.getswitchinterval()
@@ -112,8 +112,7 @@ def test_ctrl_c_anywhere_leaves_a_transformers_model_as_it_was(tiny):
 FORK = """
 import os, signal, sys, threading
 import torch
-from engine import Engine
-from generate import generate, load
+from nanobatch import Engine, generate, load
 
 torch.set_num_threads(2)
 pair = load(sys.argv[1], "cpu")

@@ -1,18 +1,18 @@
 """The harness's back end, held to the harness's own transformers back end on tiny models."""
 
-import json
-import os
 import random
-import subprocess
+import re
+import runpy
 import sys
+from functools import cache, partialmethod
 
 import pytest
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM, hash_args
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 from stand_ins import ROOT
-from test_install import project, site, wheel  # noqa: F401
 from tiny import CHAT_TEMPLATE, PAD, PAD_ID, WORDS, byte_level_tokenizer, save_tiny, sentencepiece_tokenizer
 
 from nanobatch.serve.harness import NanobatchLM
@@ -22,7 +22,6 @@ KINDS = {  # kind -> family, the name of its context length, its tokenizer
     "bytes": ("gpt2", "n_positions", byte_level_tokenizer),  # learned positions: one past the window would raise
     "sentencepiece": ("llama", "max_position_embeddings", sentencepiece_tokenizer),  # adds a BOS and a space
 }
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -32,6 +31,7 @@ def folder(request, tmp_path_factory):
     return str(save_tiny(tmp_path_factory.mktemp("harness"), family, request.param, CHAT_TEMPLATE, **sizes))
 
 
+@cache
 def both(folder, **arguments):
     """hf gets no batches and no logits_cache, which can each change its answers: docs/harness.md says how."""
     reference = HFLM(folder, device="cpu", batch_size=1, logits_cache=False, **arguments)
@@ -187,7 +187,6 @@ def test_chat_template(folder):
 def test_local_tasks_get_the_same_figures(folder, chat):
     from datasets import Dataset
     from lm_eval import evaluate
-    from lm_eval.tasks import TaskManager
 
     rows = [{"text": text, "label": index % 3} for index, text in enumerate(texts(9, 6))]
     shared = {"custom_dataset": lambda **_: {"test": Dataset.from_list(rows)}, "test_split": "test"}
@@ -275,35 +274,27 @@ def test_refusals(tiny, call, message):
         call(NanobatchLM(*tiny))
 
 
-PYTHON_M = """
-import functools, runpy, sys
-from lm_eval.tasks import TaskManager
-TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)  # thousands of files
-runpy.run_module(sys.argv.pop(1), run_name="__main__")
-"""
-
-
-def test_the_manuals_command_gives_the_same_figure_in_a_checkout_and_installed(tiny_folder, site, project):  # noqa: F811
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_the_manuals_command_prints_the_figure_that_it_says(tmp_path, monkeypatch, capsys):
     manual = (ROOT / "docs/harness.md").read_text(encoding="utf-8").replace("\\\n", " ")
-    flags = next(line for line in manual.splitlines() if line.startswith("python -m serve.harness")).split()[3:]
-    flags[flags.index("--model_args") + 1] = f"pretrained={tiny_folder}"
-    (project / "examples").symlink_to(ROOT / "examples")
+    module, *flags = re.search(r"^python -m (.*)", manual, re.MULTILINE)[1].split()
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "argv", [module, *flags])
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
+    monkeypatch.setattr("lm_eval.api.registry.register_model", lambda name: lambda model: model)  # the import has
+    without_own_tasks = partialmethod(TaskManager.__init__, include_defaults=False)  # they are thousands of files
+    monkeypatch.setattr(TaskManager, "__init__", without_own_tasks)
+    runpy.run_module(module, run_name="__main__")
+    printed = capsys.readouterr().out
+    print(printed)
+    assert printed.startswith("nanobatch (")
+    assert float(re.search(r"\|acc *\|. *\| *([\d.]+)", printed)[1]) == float(
+        re.search(r"accuracy of ([\d.]+\d)", manual)[1]
+    )
 
-    def accuracy(module, folder, **environment):
-        command = [sys.executable, "-c", PYTHON_M, module, *flags, "--output_path", project / module]
-        environment = os.environ | OFFLINE | {"HF_DATASETS_CACHE": str(project / "cache")} | environment
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, encoding="utf-8")
-        assert done.returncode == 0, done.stderr
-        [path] = (project / module).rglob("results_*.json")
-        report = json.loads(path.read_text(encoding="utf-8"))
-        assert report["config"]["model"] == "nanobatch"
-        return report["results"]["capitals"]["acc,none"]
 
-    assert accuracy("serve.harness", ROOT) == accuracy("nanobatch.serve.harness", project, PYTHONPATH=str(site))
-
-
-def test_a_missing_harness_is_one_line():
-    script = "import runpy, sys; sys.modules['lm_eval'] = None; runpy.run_module('serve.harness', run_name='__main__')"
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, encoding="utf-8")
-    assert done.returncode == 1
-    assert "pip install" in done.stderr and len(done.stderr.splitlines()) == 1
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_a_missing_harness_is_one_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lm_eval.__main__", None)
+    with pytest.raises(SystemExit, match=r"^[^\n]*pip install[^\n]*$"):
+        runpy.run_module("nanobatch.serve.harness", run_name="__main__")
