@@ -9,7 +9,9 @@ from nanobatch.checkpoint.packed_format import PackedReader, read_settings
 from nanobatch.checkpoint.packing import read_packed
 from nanobatch.checkpoint.reader import Reader, read_model
 from nanobatch.checkpoint.room import check_room
+from nanobatch.checkpoint.weights import stored_names
 from nanobatch.kernels.build import library
+from nanobatch.kernels.quantize import int16_is_faster
 from nanobatch.model import Transformer
 from nanobatch.warn import warn
 
@@ -33,6 +35,9 @@ def read_for_engine(
     on_cpu = all(device.type == "cpu" for device in devices)
     packs = is_frozen and on_cpu and reader.dtype != torch.float64 and library() is not None
 
+    if quantize == "auto":
+        takes_int16 = saved is None and dtype is None and on_cpu and int16_is_faster() and is_16_bit(reader)
+        quantize = "int16" if takes_int16 else None
     bits = None if quantize is None else int(quantize.removeprefix("int"))
     if isinstance(reader, PackedReader):
         if reader.quantize and quantize not in (None, reader.quantize):
@@ -48,3 +53,9 @@ def read_for_engine(
     if quantize and saved is None:
         vars(model)["quantised_from"] = str(folder.resolve())  # so that `save` does not overwrite the only original
     return model.requires_grad_(not is_frozen)
+
+
+def is_16_bit(reader: Reader) -> bool:
+    """By its embedding, as config.json may name no dtype, or the one that the model was trained in."""
+    (name,) = stored_names("embed.weight", reader.family)
+    return reader.weights.read(name).itemsize == 2

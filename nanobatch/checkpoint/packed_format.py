@@ -11,15 +11,16 @@ from nanobatch.checkpoint.adapter import Adapter
 from nanobatch.checkpoint.devices import DTYPES
 from nanobatch.checkpoint.files import PACKED_FILE, PACKED_KEY, gist, read_json, uninterrupted
 from nanobatch.checkpoint.reader import Reader, empty_model
-from nanobatch.kernels.bindings import FLOAT16, FLOAT32, INT4, INT8
+from nanobatch.kernels.bindings import FLOAT16, FLOAT32, INT16
 from nanobatch.kernels.packed import Packed, PackedEmbedding, PackedLinear, Tensors, layout
-from nanobatch.kernels.quantize import QuantizedLinear
+from nanobatch.kernels.quantize import KINDS, QuantizedLinear
 from nanobatch.model import Config, Json, Transformer
 
-VERSION = 1
+VERSION = 2  # it adds int16. A model without that is still written as 1, which more releases read
 ALIGNMENT = 64  # bytes: a cache line. Panels that straddle two are slower to read
 DTYPE_NAMES = {
-    torch.uint8: "U8", torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
+    torch.uint8: "U8", torch.int16: "I16",
+    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
 }  # fmt: skip
 
 
@@ -59,7 +60,8 @@ def write_packed(model: Transformer, tied: bool, folder: Path) -> Json:
         for name in names:
             file.write(state[name].cpu().flatten().view(torch.uint8).numpy().data)
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
-    return {PACKED_KEY: {"format_version": VERSION, "dtype": dtype, "quantize": quantised_as(model)}}
+    version = VERSION if any(tensor.dtype == torch.int16 for tensor in state.values()) else 1
+    return {PACKED_KEY: {"format_version": version, "dtype": dtype, "quantize": quantised_as(model)}}
 
 
 # ---------------------------------------------------------------------------------------------------------- reading
@@ -75,7 +77,7 @@ def read_settings(folder: Path) -> Json | None:
         raise ValueError(
             f"{path} is of format version {version}, newer than this release's {VERSION}; upgrade nanobatch"
         )
-    if version != VERSION or str(settings.get("dtype")) not in DTYPES:
+    if version not in (1, VERSION) or str(settings.get("dtype")) not in DTYPES:
         raise ValueError(f"{path} has no valid format_version and dtype under {PACKED_KEY!r}; save the model again")
     return dict(settings)
 
@@ -114,6 +116,8 @@ class PackedReader(Reader):
         found = {name: tensor.shape if tensor.is_floating_point() else None for name, tensor in self.tensors.items()}
         if wanted != found:
             raise self.damaged(f"{min(name for name, _ in wanted.items() ^ found.items())} does not fit config.json")
+        if config.tied and "embed" in self.layers and self.layers["embed"].kind == INT16:  # the head shares it
+            self.layers["head"] = self.layer("head", model.head, dict(self.layers["embed"].named_buffers()))
         return model
 
     def map_file(self) -> Tensors:
@@ -133,12 +137,13 @@ class PackedReader(Reader):
         """The shapes tell the kind."""
         found = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
         if isinstance(module, nn.Linear | nn.Embedding):
-            kind = next((k for k in (FLOAT32, FLOAT16, INT8, INT4) if layout(k, *module.weight.shape) == found), None)
-            if isinstance(module, nn.Linear) and kind in (INT8, INT4):
-                return QuantizedLinear(module, 8 if kind == INT8 else 4, tensors)
+            bits = {kind: n for n, kind in KINDS.items()}
+            kind = next((k for k in (FLOAT32, FLOAT16, *bits) if layout(k, *module.weight.shape) == found), None)
+            if isinstance(module, nn.Linear) and kind in bits:
+                return QuantizedLinear(module, bits[kind], tensors)
             if isinstance(module, nn.Linear) and kind is not None:
                 return PackedLinear(module, tensors)
-            if isinstance(module, nn.Embedding) and kind in (FLOAT32, FLOAT16):
+            if isinstance(module, nn.Embedding) and kind in (FLOAT32, FLOAT16, INT16):
                 return PackedEmbedding(module, tensors, self.dtype)
         raise self.damaged(f"{path} does not fit config.json")
 

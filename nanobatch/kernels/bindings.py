@@ -16,7 +16,8 @@ from nanobatch.kernels.memory import uninitialised
 
 PAGE = 32  # positions in a page, unless a GPU's kernel wants more
 PANEL = GROUP = 32  # outputs in a panel; inputs that are quantised together
-FLOAT32, FLOAT16, INT8, INT4 = range(4)
+INT16_GROUP, INT16_LENGTH, AMX_INPUTS = 256, 46300, 64  # linear.h explains them
+FLOAT32, FLOAT16, INT16, INT8, INT4 = range(5)
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
 RELU, SILU, GELU, GELU_TANH = range(1, 5)
 INT, LONG, FLOAT, POINTER = ctypes.c_int32, ctypes.c_int64, ctypes.c_float, ctypes.c_void_p
@@ -92,12 +93,12 @@ def work_for(n_tokens: int, widest: int, slot: int = 0) -> Work:
     cells = n_tokens * (-(-widest // GROUP) * GROUP + GROUP)  # see stride_of in linear.c
     works: dict[int, Work] = vars(kept).setdefault("works", {})
     work = works.get(slot)
-    if work is None or n_tokens > len(work.values["steps"]) or cells > len(work.values["inputs"]):
+    if work is None or n_tokens > len(work.values["common"]) or cells > len(work.values["inputs"]):
         work = None
         works.pop(slot, None)  # first, to free its memory
         rows, cells = 1 << (n_tokens - 1).bit_length(), 1 << (cells - 1).bit_length()
         sizes = dict.fromkeys(["inputs", "qkv", "mixed", "hidden"], cells)  # in words of four bytes
-        sizes |= {"codes": cells // 4, "offsets": cells // (GROUP // 2), "steps": rows, "common": rows}
+        sizes |= {"codes": cells // 2, "offsets": cells // (GROUP // 2), "steps": cells // GROUP, "common": rows}
         work = works[slot] = Work(**{name: uninitialised((size,), torch.float32) for name, size in sizes.items()})
     work.threads = n_threads()
     return work

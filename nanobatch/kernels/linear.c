@@ -1,5 +1,5 @@
-// A linear layer in two stages: prepare its inputs (a norm or an activation, then 8-bit codes if its weights are
-// quantised), and multiply them by its panels.
+// A linear layer in two stages: prepare its inputs (a norm or an activation, then integer codes if its weights are
+// integers), and multiply them by its panels.
 
 #include "linear.h"
 
@@ -28,8 +28,31 @@ void normalise(const Norm *norm, const float *x, int32_t n, float *y) {
     }
 }
 
+// Row n's inputs x as 16-bit codes, with a step for each group. The batch has N rows.
+static void encode_int16(const Linear *linear, float *x, int64_t n, int32_t N, const Work *work) {
+    int64_t K = padded_inputs(INT16, linear->inputs);
+    int16_t *codes = (int16_t *)work->codes + n * stride_of(linear);
+    float *steps = work->steps + n * stride_of(linear) / GROUP;
+    for (int64_t i = linear->inputs; i < K; i++) x[i] = 0;
+    for (int64_t from = 0; from < K; from += INT16_GROUP) {
+        Sum squares = {0};
+        vec peak = all(0);
+        EACH_PART(i, v, from, MIN(from + INT16_GROUP, K)) {
+            vec value = load(x + i, LANES);
+            squares.part[v] = fused(value, value, squares.part[v]);
+            peak = larger(magnitude(value), peak);
+        }
+        steps[from / INT16_GROUP] = int16_step(largest(peak), total(squares));
+    }
+    for (int64_t from = 0; from < K; from += INT16_GROUP) {
+        float stretch = 1 / steps[from / INT16_GROUP];
+        EACH_PART(i, v, from, MIN(from + INT16_GROUP, K)) store_shorts(codes + i, rounded(load(x + i, LANES) * stretch));
+    }
+    if (runs_on_amx(INT16, N)) split_for_amx(codes, K);
+}
+
 // Row n's inputs x as 8-bit codes: scaled, rotated and rounded as quantize.py describes. x is overwritten.
-static void quantise(const Linear *linear, float *x, int64_t n, const Work *work) {
+static void encode_int8(const Linear *linear, float *x, int64_t n, const Work *work) {
     int64_t K = linear->inputs, groups = PARTS(K, GROUP);
     Sum common = {0};
     vec peak = all(1e-20f);
@@ -48,7 +71,7 @@ static void quantise(const Linear *linear, float *x, int64_t n, const Work *work
         }
     }
     float step = largest(peak) / 127;
-    work->steps[n] = step / sqrtf(GROUP);
+    work->steps[n * stride_of(linear) / GROUP] = step / sqrtf(GROUP);
     work->common[n] = total(common);
 
     int8_t *codes = work->codes + n * stride_of(linear);
@@ -73,9 +96,14 @@ static void quantise(const Linear *linear, float *x, int64_t n, const Work *work
     }
 }
 
+INLINE void encode(const Linear *linear, float *x, int64_t n, int32_t N, const Work *work) {
+    if (linear->kind == INT16) encode_int16(linear, x, n, N, work);
+    if (linear->kind >= INT8) encode_int8(linear, x, n, work);
+}
+
 // Floats on their way to being codes are soon done with, so a thread keeps using its first row for them.
 INLINE float *inputs_of(const Linear *linear, int64_t n, Range mine, const Work *work) {
-    return work->inputs + (linear->kind >= INT8 ? mine.from : n) * stride_of(linear);
+    return work->inputs + (linear->kind >= INT16 ? mine.from : n) * stride_of(linear);
 }
 
 // The layer's inputs are norm(x), for x (N, inputs).
@@ -84,7 +112,7 @@ void prepare(const Linear *linear, const float *x, int32_t N, const Norm *norm, 
     for (int64_t n = mine.from; n < mine.to; n++) {
         float *inputs = inputs_of(linear, n, mine, work);
         normalise(norm, x + n * linear->inputs, linear->inputs, inputs);
-        if (linear->kind >= INT8) quantise(linear, inputs, n, work);
+        encode(linear, inputs, n, N, work);
     }
     barrier(me);
 }
@@ -101,7 +129,7 @@ void prepare_activated(const Linear *linear, int32_t activation, int32_t gated, 
             vec value = activated(activation, load(row + i, K - i));
             store(inputs + i, gated ? value * load(row + K + i, K - i) : value, K - i);
         }
-        if (linear->kind >= INT8) quantise(linear, inputs, n, work);
+        encode(linear, inputs, n, N, work);
     }
     barrier(me);
 }
@@ -115,21 +143,23 @@ INLINE Range my_panels(const Linear *linear, const Thread *me) { return my_part(
 
 // sums (rows, PANEL) = these rows of the inputs times one panel. `coming` is the panel that will be needed next.
 static void sum_panel(const Linear *linear, Range rows, const char *panel, const char *coming, float *sums,
-                      const Work *work) {
-    int64_t quantised = linear->kind >= INT8, stride = stride_of(linear);
-    int64_t K = quantised ? stride - GROUP : linear->inputs;
-    int64_t slices = PARTS(linear->panel_bytes, SLICE_BYTES), slice = PARTS(K, slices * GROUP) * GROUP;
-    Product product = {.kind = linear->kind, .rows = rows.to - rows.from, .y = sums, .levels = linear->levels,
+                      int32_t on_amx, const Work *work) {
+    int64_t kind = linear->kind, stride = stride_of(linear), K = padded_inputs(kind, linear->inputs);
+    int64_t slices = PARTS(linear->panel_bytes, SLICE_BYTES);
+    int64_t slice = kind == INT16 ? MIN(INT16_GROUP, K) : PARTS(K, slices * GROUP) * GROUP;
+    const char *x = kind >= INT16 ? (char *)work->codes : (char *)work->inputs;
+    Product product = {.kind = kind, .rows = rows.to - rows.from, .y = sums, .levels = linear->levels,
                        .x_stride = stride, .w_stride = PANEL, .y_stride = PANEL};
     for (int64_t k = 0; k < K; k += slice) {
-        int64_t first = rows.from * stride + k;
+        int64_t first = rows.from * stride + k, next = k + slice;
         product.K = MIN(slice, K - k);
         product.add_to_y = k > 0;
-        product.x = quantised ? (void *)(work->codes + first) : work->inputs + first;
+        product.x = x + first * input_bytes(kind);
         product.offsets = work->offsets + first / SMALL_RUN;
-        product.w = panel + bytes_of(linear->kind, k);
-        product.ahead = k + slice < K ? panel + bytes_of(linear->kind, k + slice) : coming;
-        multiply_panel(&product);
+        product.steps = work->steps + rows.from * stride / GROUP + k / INT16_GROUP;
+        product.w = panel + bytes_of(kind, k);
+        product.ahead = next < K ? panel + bytes_of(kind, next) : coming + bytes_of(kind, k ? next - K : 0);
+        (on_amx ? multiply_panel_on_amx : multiply_panel)(&product);
     }
 }
 
@@ -142,7 +172,7 @@ static void finish_panel(const Linear *linear, Range rows, int64_t p, const floa
             int64_t column = p * PANEL + v * LANES, left = outputs - column;
             vec sum = load(sums + v * LANES, LANES), bias = load(linear->bias + column, left);
             if (kind == INT8) sum = as_floats((ivec)sum + work->offsets[n * stride / SMALL_RUN]);
-            if (kind >= INT8) sum *= work->steps[n], bias += work->common[n];
+            if (kind >= INT8) sum *= work->steps[n * stride / GROUP], bias += work->common[n];
             sum = fused(sum, load(linear->scales + column, left), bias);
             float *out = y + n * outputs + column;
             store(out, residual ? load(out, left) + sum : sum, left);
@@ -155,16 +185,20 @@ void multiply(const Linear *linear, int32_t N, float *y, int32_t residual, const
               const Thread *me) {
     _Alignas(64) float sums[BAND * PANEL];
     Range panels = my_panels(linear, me);
-    int64_t bands = PARTS(N, BAND);
+    int32_t on_amx = runs_on_amx(linear->kind, N);
+    int64_t bands = PARTS(N, BAND), unit = on_amx ? AMX_ROWS : 1;
+    if (on_amx) start_amx();
     for (int64_t band = 0; band < bands; band++) {
-        Range rows = part_of(N, band, bands);
+        Range units = part_of(PARTS(N, unit), band, bands), rows = {units.from * unit, MIN(units.to * unit, N)};
         const Linear *after = band + 1 < bands ? linear : next;
         const char *first_after = after->panels + my_panels(after, me).from * after->panel_bytes;
         for (int64_t p = panels.from; p < panels.to; p++) {
             const char *panel = linear->panels + p * linear->panel_bytes;
-            sum_panel(linear, rows, panel, p + 1 < panels.to ? panel + linear->panel_bytes : first_after, sums, work);
+            const char *coming = p + 1 < panels.to ? panel + linear->panel_bytes : first_after;
+            sum_panel(linear, rows, panel, coming, sums, on_amx, work);
             finish_panel(linear, rows, p, sums, y, residual, work);
         }
     }
+    if (on_amx) stop_amx();
     barrier(me);
 }

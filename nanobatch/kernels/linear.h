@@ -1,4 +1,4 @@
-// Linear layers: what bindings.py hands over, and what linear.c and tiles.c offer the other files.
+// Linear layers: what bindings.py hands over, and what linear.c, tiles.c and amx.c offer the other files.
 
 #pragma once
 #include "threads.h"
@@ -9,7 +9,7 @@
 #define PARTS(n, size) (((n) + (size) - 1) / (size))
 
 enum { PANEL = 32, PAGE = 32, GROUP = 32 };  // outputs in a panel; positions in a page; inputs rotated together
-enum { FLOAT32, FLOAT16, INT8, INT4 };
+enum { FLOAT32, FLOAT16, INT16, INT8, INT4 };
 enum { NO_NORM, RMS_NORM, LAYER_NORM };
 enum { NO_ACTIVATION, RELU, SILU, GELU, GELU_TANH };
 
@@ -18,7 +18,7 @@ typedef struct {
     int64_t panel_bytes;
     const char *panels;  // tiles.c has their layouts
     const float *scales, *bias;  // (outputs,)
-    const float *spread, *mean;  // (inputs,), if quantised: see quantize.py
+    const float *spread, *mean;  // (inputs,), for INT8 and INT4: see quantize.py
     const char *levels;  // what int4's sixteen codes stand for
 } Linear;
 
@@ -31,9 +31,10 @@ typedef struct {
 typedef struct {  // buffers for what passes between the stages
     int32_t threads;
     float *inputs;  // (N, stride), of the next linear layer
-    int8_t *codes;  // the same, quantised...
+    int8_t *codes;  // the same in 8 or 16 bits...
     int32_t *offsets;  // ...with what the sums start from, (N, stride / SMALL_RUN)
-    float *steps, *common;  // ...and (N,) what to multiply the sums by, and to add
+    float *steps;  // ...what to multiply them by, (N, stride / GROUP): one for a row, or for each INT16_GROUP of it
+    float *common;  // ...and (N,) what to add
     float *qkv, *mixed, *hidden;  // (N, ...)
 } Work;
 
@@ -46,15 +47,41 @@ typedef struct {  // y = x @ w
     const char *ahead;  // as many bytes as w has, which will be needed next and are prefetched meanwhile
     const int32_t *offsets;  // for INT4, as Work has them...
     const char *levels;  // ...and as Linear has them
+    const float *steps;  // for INT16, as Work has them
 } Product;
 
 enum { HALF_GROUP = GROUP / 2 };
 enum { ROWS = REGISTERS * 3 / 8 };  // the most in a tile: at two vectors each, its sums take 3/4 of the registers
 
+// INT16 sums a group of inputs in 32 bits. Its inputs and its weights are each scaled to a Euclidean length of at most
+// INT16_LENGTH, and rounding adds at most 8. So by Cauchy and Schwarz, the sum is within 46308^2 < 2^31.
+enum { INT16_GROUP = 256, INT16_LENGTH = 46300 };
+enum { AMX_ROWS = 16, AMX_INPUTS = 64 };  // what AMX multiplies at once
+
+// What a code of 1 stands for, given a group's largest magnitude and its sum of squares. NaN if that is not finite.
+INLINE float int16_step(float peak, float squares) {
+    float for_length = sqrtf(squares + 1e-30f) / INT16_LENGTH;  // 1e-30 outweighs any squares that were rounded to 0
+    return MAX(peak / INT16_MAX, for_length) + (squares - squares);
+}
+
+// The groups' sums are added up in floats, in order.
+INLINE void add_group(float *y, ivec sum, float step, int32_t add_to_y) {
+    store(y, fused(as_floats(sum), all(step), add_to_y ? load(y, LANES) : all(0)), LANES);
+}
+
+// Integer panels are filled up with zeros to this many inputs.
+INLINE int64_t padded_inputs(int32_t kind, int64_t K) {
+    int64_t unit = kind == INT16 ? AMX_INPUTS : kind >= INT8 ? GROUP : 1;
+    return PARTS(K, unit) * unit;
+}
+
+// Of one input, once it is prepared.
+INLINE int64_t input_bytes(int32_t kind) { return kind >= INT8 ? 1 : kind == INT16 ? 2 : 4; }
+
 // Of the first K inputs of a panel.
 INLINE int64_t bytes_of(int32_t kind, int64_t K) {
     if (kind == INT4) return K / GROUP * PANEL * (2 + HALF_GROUP);
-    return K * PANEL * (kind == INT8 ? 1 : kind == FLOAT16 ? 2 : 4);
+    return K * PANEL * (kind == INT8 ? 1 : kind == FLOAT32 ? 4 : 2);
 }
 
 INLINE vec activated(int32_t kind, vec x) {
@@ -72,6 +99,13 @@ INLINE vec activated(int32_t kind, vec x) {
 
 // tiles.c
 void multiply_panel(const Product *product);
+
+// amx.c
+int32_t runs_on_amx(int32_t kind, int32_t N);
+void split_for_amx(int16_t *codes, int64_t K);
+void start_amx(void);
+void multiply_panel_on_amx(const Product *product);
+void stop_amx(void);
 
 // linear.c
 void normalise(const Norm *norm, const float *x, int32_t n, float *y);

@@ -32,11 +32,12 @@ INLINE void store_bytes(int8_t *p, ivec v) {
     int8x8_t bytes = vqmovn_s16(vcombine_s16(vqmovn_s32(v), vdup_n_s16(0)));
     memcpy(p, &bytes, LANES);
 }
+INLINE void store_shorts(int16_t *p, ivec v) { vst1_s16(p, vqmovn_s32(v)); }
 INLINE ivec byte_table(const void *p) { return (ivec)vld1q_u8(p); }
 INLINE ivec look_up(ivec table, ivec codes) { return (ivec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes); }
 
 // ------------------------------------------------------------------------------------------ the tiles' inner steps
-// Both multiply by one lane of a register. Given intrinsics, compilers first copy x to all lanes, which takes as long
+// All multiply by one lane of a register. Given intrinsics, compilers first copy x to all lanes, which takes as long
 // as a multiplication, and load so far ahead that the sums no longer fit the registers.
 
 INLINE vec add_product(vec sum, vec w, float x) {
@@ -45,6 +46,14 @@ INLINE vec add_product(vec sum, vec w, float x) {
 }
 
 typedef float Four;  // bytes, in a type that is loaded straight into a vector register
+
+// The first of each lane's two go to the low half, and the second to the high one.
+INLINE ivec as_pairs(ivec w) { return look_up(w, (ivec){0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a}); }
+
+INLINE ivec dot_pairs(ivec sum, ivec w, Four x) {
+    __asm__ volatile("smlal %0.4s, %1.4h, %2.h[0]\n\tsmlal2 %0.4s, %1.8h, %2.h[1]" : "+&w"(sum) : "w"(w), "x"(x));
+    return sum;
+}
 
 // sdot takes both sides as signed, and w's bytes are below 128.
 INLINE ivec dot_bytes(ivec sum, ivec w, Four x) {

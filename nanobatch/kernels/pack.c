@@ -12,17 +12,15 @@ typedef struct {
     int32_t dtype, kind, inputs, outputs, threads;
     int64_t step, panel_bytes;  // bytes from one weight of a row to the next, and from one panel to the next
     const char *const *rows;  // (outputs,): where each row starts, as they may come from several tensors
-    float *buffers;  // (threads, inputs in whole groups, PANEL)
+    float *buffers;  // (threads, inputs + AMX_INPUTS, PANEL), which has room for the padding
     char *panels;
     float *scales;  // (outputs,)
-    const float *mean, *spread;  // (inputs,), if quantised
+    const float *mean, *spread;  // (inputs,), for int8 and int4
     const float *levels, *targets;  // for int4
     _Atomic int32_t is_lossy;
 } Packing;
 
 typedef float Column[PANEL];  // one input's weights for all outputs of a panel
-
-INLINE int64_t padded_inputs(const Packing *p) { return PARTS(p->inputs, GROUP) * GROUP; }
 
 // ---------------------------------------------------------------------------------------------------------- reading
 
@@ -48,7 +46,7 @@ INLINE void transpose(const Packing *p, int32_t dtype, int64_t panel, Column *w)
 
 // One panel's weights (inputs, PANEL), in this thread's buffer.
 static Column *read_panel(const Packing *p, int64_t panel, const Thread *me) {
-    Column *w = (Column *)p->buffers + me->shares.from * padded_inputs(p);
+    Column *w = (Column *)p->buffers + me->shares.from * (p->inputs + AMX_INPUTS);
     if (p->dtype == FROM_FLOAT16) transpose(p, FROM_FLOAT16, panel, w);
     else if (p->dtype == FROM_BFLOAT16) transpose(p, FROM_BFLOAT16, panel, w);
     else transpose(p, FROM_FLOAT32, panel, w);
@@ -119,7 +117,46 @@ static void write_floats(const Packing *p, int64_t panel, Column *w) {
         }
 }
 
-// -------------------------------------------------------------------------------------------------------- quantised
+// ------------------------------------------------------------------------------------------------------------ int16
+
+// A row's scale is the least power of 2 that is large enough for each group. That changes no digit, so all but the
+// smallest weights of a bfloat16 row stay exact.
+static void find_int16_scales(Column *w, int64_t K, Column scales) {
+    Column peaks, most = {0};
+    find_peaks(w, K, peaks);
+    for (int64_t from = 0; from < K; from += INT16_GROUP) {
+        vec squares[PANEL / LANES] = {0};
+        for (int64_t k = from; k < MIN(from + INT16_GROUP, K); k++)
+            UNROLLED EACH_LANES {
+                vec weight = load(w[k] + r, LANES);
+                squares[r / LANES] = fused(weight, weight, squares[r / LANES]);
+            }
+        EACH_LANES store(most + r, larger(squares[r / LANES], load(most + r, LANES)), LANES);
+    }
+    for (int r = 0, exponent; r < PANEL; r++) {
+        float step = int16_step(peaks[r], most[r]);
+        frexpf(step, &exponent);
+        scales[r] = isfinite(step + peaks[r]) ? ldexpf(1, exponent) : NAN;
+    }
+}
+
+static void write_int16(const Packing *p, int64_t panel, Column *w) {
+    int64_t K = padded_inputs(INT16, p->inputs);
+    Column scales, lifts;
+    memset(w + p->inputs, 0, (K - p->inputs) * sizeof *w);
+    find_int16_scales(w, K, scales);
+    keep_scales(p, panel, scales);
+    EACH_LANES store(lifts + r, 1 / load(scales + r, LANES), LANES);
+    int32_t *pairs = (int32_t *)(p->panels + panel * p->panel_bytes);
+    for (int64_t k = 0; k < K; k += 2, pairs += PANEL)
+        UNROLLED EACH_LANES {
+            vec lift = load(lifts + r, LANES);  // NaN gives codes of 0 on every CPU, and the row's scale stays NaN
+            ivec first = rounded(load(w[k] + r, LANES) * lift), second = rounded(load(w[k + 1] + r, LANES) * lift);
+            store_bits(pairs + r, (first & 0xffff) | second << 16);
+        }
+}
+
+// ---------------------------------------------------------------------------------------------------- int8 and int4
 // quantize.py explains the method, and has the same steps in PyTorch.
 
 // w = ((w - mean) / spread) R, but for R's factor of 1 / sqrt(GROUP).
@@ -210,8 +247,12 @@ static void write_quantised(const Packing *p, int64_t panel, Column *w) {
 static void write_panels(const void *arguments, const Thread *me) {
     const Packing *p = arguments;
     Range mine = my_part(me, PARTS(p->outputs, PANEL));
-    for (int64_t panel = mine.from; panel < mine.to; panel++)
-        (p->kind >= INT8 ? write_quantised : write_floats)(p, panel, read_panel(p, panel, me));
+    for (int64_t panel = mine.from; panel < mine.to; panel++) {
+        Column *w = read_panel(p, panel, me);
+        if (p->kind >= INT8) write_quantised(p, panel, w);
+        else if (p->kind == INT16) write_int16(p, panel, w);
+        else write_floats(p, panel, w);
+    }
 }
 
 int32_t fits_float16(Packing *p) {

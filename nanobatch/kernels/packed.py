@@ -4,11 +4,13 @@ A panel has the weights of PANEL outputs for all K inputs. Each output also has 
 
     kind              a panel                   a weight, before its scale
     FLOAT32, FLOAT16  (K, PANEL)                as it is
+    INT16             (K / 2, PANEL, 2) int16s  as it is
     INT8              (K / 4, PANEL, 4) bytes   the byte less 64
     INT4              for each GROUP of inputs, PANEL float16 scales and then (4, PANEL, 4) bytes. Their low halves are
                       inputs 0-15 and their high ones 16-31, each a code for one of quantize.py's LEVELS
 
-These layouts are the same on every CPU. They are also the saved format, so a change needs a new version of that.
+Zeros fill K up to a multiple of 64 for INT16, and of GROUP for INT8 and INT4. These layouts are the same on every CPU.
+They are also the saved format, so a change needs a new version of that.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nanobatch.kernels import bindings as kernels
-from nanobatch.kernels.bindings import FLOAT16, FLOAT32, GROUP, INT4, INT8, PANEL
+from nanobatch.kernels.bindings import AMX_INPUTS, FLOAT16, FLOAT32, GROUP, INT4, INT8, INT16, PANEL
 from nanobatch.kernels.build import library
 from nanobatch.kernels.memory import WEIGHTS
 
@@ -30,9 +32,12 @@ SOURCE_DTYPES = [torch.float32, torch.float16, torch.bfloat16]  # as pack.c numb
 def layout(kind: int, outputs: int, inputs: int) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
     """The dtype and the shape of each of a layer's tensors."""
     groups = -(-inputs // GROUP)
-    row_bytes = {FLOAT32: 4 * inputs, FLOAT16: 2 * inputs, INT8: groups * GROUP, INT4: groups * (2 + GROUP // 2)}[kind]
+    row_sizes = {
+        FLOAT32: 4 * inputs, FLOAT16: 2 * inputs, INT16: inputs + -inputs % AMX_INPUTS,
+        INT8: groups * GROUP, INT4: groups * (2 + GROUP // 2),
+    }  # fmt: skip
     sizes = {"scales": outputs} | ({"mean": inputs, "spread": inputs} if kind in (INT8, INT4) else {})
-    panels = torch.uint8, (-(-outputs // PANEL), PANEL * row_bytes)
+    panels = torch.int16 if kind == INT16 else torch.uint8, (-(-outputs // PANEL), PANEL * row_sizes[kind])
     return {"panels": panels} | {name: (torch.float32, (size,)) for name, size in sizes.items()}
 
 
@@ -58,7 +63,7 @@ def call_pack_c(function: str, parts: Sequence[Tensor], **more: int | Tensor) ->
     packing = Packing(
         dtype=SOURCE_DTYPES.index(dtype), inputs=inputs, outputs=len(rows), threads=threads, rows=rows,
         step=parts[0].stride(1) * dtype.itemsize,
-        buffers=torch.empty(threads, inputs + GROUP, PANEL, dtype=torch.float32, device="cpu"), **more,
+        buffers=torch.empty(threads, inputs + AMX_INPUTS, PANEL, dtype=torch.float32, device="cpu"), **more,
     )  # fmt: skip
     return kernels.call(function, packing)
 
@@ -68,7 +73,7 @@ def pack(parts: Sequence[Tensor], kind: int, **more: Tensor) -> Tensors:
     outputs = sum(map(len, parts))
     dtype, shape = layout(kind, outputs, parts[0].shape[1])["panels"]
     tensors = {"panels": WEIGHTS.take(shape, dtype), "scales": torch.empty(outputs, dtype=torch.float32, device="cpu")}
-    call_pack_c("pack", parts, kind=kind, panel_bytes=shape[1], **tensors, **more)
+    call_pack_c("pack", parts, kind=kind, panel_bytes=shape[1] * dtype.itemsize, **tensors, **more)
     return tensors
 
 
@@ -100,11 +105,16 @@ class Packed(nn.Module):
 
     @property
     def kind(self) -> int:
+        if self.panels.dtype == torch.int16:
+            return INT16
         return FLOAT16 if self.panels.shape[1] == 2 * self.in_features * PANEL else FLOAT32
 
     def rows(self, ids: Tensor) -> Tensor:
         """Some rows of the matrix in float32: (...) -> (..., inputs)."""
         scales = F.embedding(ids, self.scales[:, None])  # this also refuses an id that is out of range
+        if self.kind == INT16:
+            pairs = self.panels.view(torch.int32).view(len(self.panels), -1, PANEL)[ids // PANEL, :, ids % PANEL]
+            return pairs.contiguous().view(torch.int16)[..., : self.in_features] * scales
         panels = self.panels.view(torch.float16 if self.kind == FLOAT16 else torch.float32)
         return panels.view(-1, self.in_features, PANEL)[ids // PANEL, :, ids % PANEL] * scales
 
@@ -145,7 +155,7 @@ class PackedLinear(Packed):
         if {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()} != expected:
             raise ValueError(f"a packed layer's tensors do not fit its {outputs} outputs and {inputs} inputs")
         return kernels.Linear(
-            kind=kind, inputs=inputs, outputs=outputs, panel_bytes=self.panels.shape[1],
+            kind=kind, inputs=inputs, outputs=outputs, panel_bytes=self.panels.shape[1] * self.panels.itemsize,
             bias=kernels.floats(self.bias, outputs), **tensors, **more,
         )  # fmt: skip
 

@@ -1,7 +1,9 @@
-"""Linear layers with 8-bit and 4-bit weights, whose inputs are rounded to 8 bits, so that their sums are of integers.
+"""Linear layers whose weights and inputs are both rounded to integers, which a CPU multiplies faster than floats.
 
-Rounding does most harm where a few numbers are far larger than the rest, as a language model's are. So each layer is
-first rewritten as an equal one with flatter numbers:
+int16 is fine enough to round them as they are: linear.h says how they are scaled, so that no sum overflows.
+
+int8 and int4 have inputs of 8 bits. That does most harm where a few numbers are far larger than the rest, as a language
+model's are. So each layer is first rewritten as an equal one with flatter numbers:
 
     W x  =  ((W - mean) / spread) R  @  R (spread x)  +  mean x
 
@@ -11,6 +13,7 @@ channels evenly. `mean` is what all outputs have in common, which in the head is
 pack.c rounds the weights, and kernels.c runs the layer. The second half of this file does both in PyTorch.
 """
 
+import platform
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
@@ -20,16 +23,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nanobatch.kernels import bindings as kernels
-from nanobatch.kernels.bindings import GROUP, INT4, INT8, PANEL
+from nanobatch.kernels.bindings import AMX_INPUTS, GROUP, INT4, INT8, INT16, INT16_GROUP, INT16_LENGTH, PANEL
 from nanobatch.kernels.build import library
 from nanobatch.kernels.packed import PackedLinear, Tensors, pack
 
-TOP = 63  # an integer weight is within +-TOP: without VNNI, x86 adds pairs of products in 16 bits
+TOP = 63  # an int8 weight is within +-TOP: without VNNI, x86 adds pairs of products in 16 bits
 # What int4's codes stand for. Rotated weights lie on a bell curve, so the levels are closer in its middle. They are
 # within +-32, so that four pairs of products fit in 16 bits.
 LEVELS = (-32, -23, -18, -14, -10, -7, -4, -1, 2, 5, 8, 11, 14, 18, 23, 29)
 TARGETS = (-33, -31, 29)  # where a group's largest weight may go. Each is tried, and the least error wins
-KINDS = {8: INT8, 4: INT4}
+KINDS = {16: INT16, 8: INT8, 4: INT4}
 SAMPLE = 256  # rows that `mean` and `spread` are taken from. The identity above holds for any, so a few will do
 LARGEST_INPUT = 64  # the most that an input channel counts for in `spread`, as a multiple of the median one
 
@@ -52,12 +55,14 @@ class QuantizedLinear(PackedLinear):
         return super().packed(levels=level_bytes(), **more)
 
     def rows(self, ids: Tensor) -> Tensor:
+        if self.bits == 16:
+            return super().rows(ids)
         weights = (int8_weights if self.bits == 8 else int4_weights)(self.panels)[ids] * self.scales[ids, None]
         return rotated(weights)[..., : self.in_features] * self.spread + self.mean  # R is its own inverse
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and library():
+        if self.bits == 16 or (x.is_cpu and library()):  # without the kernels, int16's inputs stay floats
             return super().forward(x)
         y = self.in_pytorch(x.reshape(-1, x.shape[-1]).float())
         return y.to(x.dtype).view(*x.shape[:-1], self.out_features)
@@ -72,8 +77,15 @@ class QuantizedLinear(PackedLinear):
         return y if self.bias is None else y + self.bias
 
 
+def int16_is_faster() -> bool:
+    """Than floats. ARM needs as many multiplications for it, and its server cores do them at half the rate."""
+    return platform.machine().lower() in ("x86_64", "amd64") and library() is not None
+
+
 def quantize(parts: Sequence[Tensor], bits: int, inputs: Tensor | None = None) -> Tensors:
     """A layer's tensors, from the rows of its matrix. inputs (N, K): some that the layer is likely to see."""
+    if bits == 16:
+        return pack(parts, INT16) if library() else int16_in_pytorch(torch.cat(list(parts)))
     *starts, outputs = accumulate(map(len, parts), initial=0)
     every = max(1, outputs // SAMPLE)
     sample = torch.cat([part[-start % every :: every] for start, part in zip(starts, parts, strict=True)]).double()
@@ -113,6 +125,24 @@ def level_bytes() -> Tensor:
 # ------------------------------------------------------------------------------------------------------- in PyTorch
 
 
+def int16_in_pytorch(weight: Tensor) -> Tensors:
+    panels, scales = [], []
+    for piece in weight.split(8 * PANEL):  # a few at a time, so that the float copies stay small
+        rows = F.pad(piece.float(), (0, -piece.shape[1] % AMX_INPUTS))  # (outputs, K)
+        squares = torch.stack([group.square().sum(1) for group in rows.split(INT16_GROUP, dim=1)]).amax(0)
+        steps = torch.maximum(rows.abs().amax(1) / 32767, (squares + 1e-30).sqrt() / INT16_LENGTH)
+        scales.append(steps / steps.frexp().mantissa)  # the next power of 2, or NaN
+        codes = F.pad(rows / scales[-1][:, None], (0, 0, 0, -len(rows) % PANEL)).nan_to_num_().round_().short()
+        panels.append(in_panels(codes))
+    return {"panels": torch.cat(panels), "scales": torch.cat(scales)}
+
+
+def in_panels(codes: Tensor) -> Tensor:
+    """(outputs, K) -> (panels, K * PANEL), in which the outputs take turns, four bytes each."""
+    fours = codes.contiguous().view(torch.int32).view(len(codes) // PANEL, PANEL, -1)
+    return fours.mT.flatten(1).view(codes.dtype)
+
+
 @cache
 def hadamard(device: torch.device) -> Tensor:
     matrix = torch.ones(1, 1, dtype=torch.float32, device=device)
@@ -138,9 +168,7 @@ def quantize_in_pytorch(weight: Tensor, bits: int, mean: Tensor, spread: Tensor)
 
 
 def int8_panels(rows: Tensor) -> Tensor:
-    codes = rows.round_().add_(64).to(torch.uint8)
-    fours = codes.view(torch.int32).view(len(rows) // PANEL, PANEL, -1)  # (panels, PANEL, K / 4): four move as one
-    return fours.mT.flatten(1).view(torch.uint8)
+    return in_panels(rows.round_().add_(64).to(torch.uint8))
 
 
 def int8_weights(panels: Tensor) -> Tensor:

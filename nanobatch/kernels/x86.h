@@ -45,12 +45,13 @@ INLINE void store_halves(void *p, vec v) {
 }
 
 // load_first, store_first: only the first n < LANES floats.    swapped: lane i gets lane i ^ distance.
-// store_bytes: each lane as one byte.                          byte_table: 16 bytes, as `look_up` wants them.
+// store_bytes, store_shorts: each lane in 8 or in 16 bits.     byte_table: 16 bytes, as `look_up` wants them.
 #if defined(__AVX512BW__)
 INLINE vec load_first(const float *p, int32_t n) { return _mm512_maskz_loadu_ps((1 << n) - 1, p); }
 INLINE void store_first(float *p, vec v, int32_t n) { _mm512_mask_storeu_ps(p, (1 << n) - 1, v); }
 INLINE vec swapped(vec v, int32_t distance) { return _mm512_permutexvar_ps((bits)(lane_numbers() ^ distance), v); }
 INLINE void store_bytes(int8_t *p, ivec v) { _mm_storeu_si128((__m128i *)p, _mm512_cvtsepi32_epi8((bits)v)); }
+INLINE void store_shorts(int16_t *p, ivec v) { _mm256_storeu_si256((__m256i *)p, _mm512_cvtsepi32_epi16((bits)v)); }
 INLINE ivec byte_table(const void *p) { return (ivec)_mm512_broadcast_i32x4(_mm_loadu_si128(p)); }
 #else
 INLINE vec load_first(const float *p, int32_t n) { return _mm256_maskload_ps(p, (bits)(lane_numbers() < n)); }
@@ -60,10 +61,11 @@ INLINE vec swapped(vec v, int32_t distance) {
     if (distance == 2) return _mm256_permute_ps(v, 0x4e);
     return _mm256_permute2f128_ps(v, v, 1);
 }
-INLINE void store_bytes(int8_t *p, ivec v) {
-    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((bits)v), _mm256_extracti128_si256((bits)v, 1));
-    _mm_storel_epi64((__m128i *)p, _mm_packs_epi16(shorts, shorts));
+INLINE __m128i shorts(ivec v) {
+    return _mm_packs_epi32(_mm256_castsi256_si128((bits)v), _mm256_extracti128_si256((bits)v, 1));
 }
+INLINE void store_bytes(int8_t *p, ivec v) { _mm_storel_epi64((__m128i *)p, _mm_packs_epi16(shorts(v), shorts(v))); }
+INLINE void store_shorts(int16_t *p, ivec v) { _mm_storeu_si128((__m128i *)p, shorts(v)); }
 INLINE ivec byte_table(const void *p) { return (ivec)_mm256_broadcastsi128_si256(_mm_loadu_si128(p)); }
 #endif
 
@@ -79,24 +81,41 @@ INLINE vec add_product(vec sum, vec w, float x) {
     return sum;
 }
 
-typedef int32_t Four;  // signed bytes
+typedef int32_t Four;  // bytes: four int8s or two int16s
 
+// Lanes of two int16s each, as `dot_pairs` wants them.
+INLINE ivec as_pairs(ivec w) { return w; }
+
+// dot_pairs: to each lane's sum, add the products of its two int16s of w with the two of x.
 // dot_bytes: to each lane's sum, add the products of its four bytes of w, from 0 to 127, with the four of x.
 // dot_small: the same for the small weights of int4, over at most SMALL_RUN inputs. `small_total` then gives the sums.
 #if defined(__AVX512BW__) ? defined(__AVX512VNNI__) : defined(__AVXVNNI__)
 enum { SMALL_RUN = 32 };
-INLINE ivec dot_bytes(ivec sum, ivec w, Four x) {
 #if defined(__AVX512BW__)
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(all_ints(x)));
+#define VNNI(name) __asm__(name " %2, %1, %0" : "+v"(sum) : "v"(w), "v"(all_ints(x)))
 #else
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(all_ints(x)));
+#define VNNI(name) __asm__("%{vex%} " name " %2, %1, %0" : "+x"(sum) : "x"(w), "x"(all_ints(x)))
 #endif
+INLINE ivec dot_pairs(ivec sum, ivec w, Four x) {
+    VNNI("vpdpwssd");
+    return sum;
+}
+INLINE ivec dot_bytes(ivec sum, ivec w, Four x) {
+    VNNI("vpdpbusd");
     return sum;
 }
 INLINE ivec dot_small(ivec sum, ivec w, Four x) { return dot_bytes(sum, w, x); }
 INLINE ivec small_total(ivec sum) { return sum; }
 #else
-// Without VNNI, products are added in pairs into 16 bits, which is why a quantised weight has only 7. A second
+INLINE ivec dot_pairs(ivec sum, ivec w, Four x) {
+    ivec products;
+    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                     : "+v"(sum), "=&v"(products)
+                     : "v"(w), "v"(all_ints(x)));
+    return sum;
+}
+
+// Without VNNI, products of bytes are added in pairs into 16 bits, which is why an int8 weight has only 7. A second
 // multiplication widens them. int4 can put that off: its levels are within +-32, and 8 * 32 * 127 still fits 16 bits.
 enum { SMALL_RUN = 16 };
 INLINE ivec small_total(ivec sum) { return (ivec)V(madd_epi16)((bits)sum, V(set1_epi16)(1)); }
