@@ -50,8 +50,6 @@ def read_for_engine(
 
     check_room(reader, bits, packs)
     model = read_packed(reader, bits, packs) if quantize or packs else read_model(reader)
-    if quantize and saved is None:
-        vars(model)["quantised_from"] = str(folder.resolve())  # so that `save` does not overwrite the only original
     return model.requires_grad_(not is_frozen)
 
 

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from nanobatch.checkpoint.adapter import Adapter
 from nanobatch.checkpoint.devices import DTYPES
-from nanobatch.checkpoint.files import PACKED_FILE, PACKED_KEY, gist, read_json, uninterrupted
+from nanobatch.checkpoint.files import PACKED_FILE, PACKED_KEY, damaged, gist, read_json, uninterrupted
 from nanobatch.checkpoint.reader import Reader, empty_model
 from nanobatch.kernels.bindings import FLOAT16, FLOAT32, INT16
+from nanobatch.kernels.memory import is_out_of_memory
 from nanobatch.kernels.packed import Packed, PackedEmbedding, PackedLinear, Tensors, layout
 from nanobatch.kernels.quantize import KINDS, QuantizedLinear
 from nanobatch.model import Config, Json, Transformer
@@ -127,7 +128,7 @@ class PackedReader(Reader):
             with uninterrupted(), safe_open(self.path, "pt") as file:
                 tensors, sums = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
         except Exception as error:
-            raise self.damaged(gist(error)) from error
+            raise damaged(self.path, error) if is_out_of_memory(error) else self.damaged(gist(error)) from error
         for name, tensor in tensors.items():
             if not tensor.numel() or checksum(tensor) != sums.get(name):
                 raise self.damaged(f"{name} fails its checksum")
