@@ -21,14 +21,15 @@ def read_packed(reader: Reader, bits: int | None, packs_floats: bool) -> Transfo
     """bits: to quantise the linear layers to. packs_floats: whether what is not quantised is packed, without loss."""
     model = reader.model
     read_ends(reader, bits, packs_floats)
-    if bits:
+    is_calibrated = bits in (8, 4)
+    if is_calibrated:
         x, ropes = made_up_inputs(model)
     for layer, (prefix, block, device) in enumerate(reader.blocks()):
         linears = linears_of(block) if bits or packs_floats else {}
         reader.fill(prefix, CPU, but={f"{prefix}.{path}.weight" for path in linears})
         make = partial(packed_layer, reader, prefix, bits)
         made: dict[str, PackedLinear] = {}
-        if bits:
+        if is_calibrated:
             x, made = calibrate(block, make, x, ropes[layer])
         for path in linears:  # calibration misses an expert that none of its tokens visits
             block.set_submodule(path, made.get(path) or make(path))
@@ -46,7 +47,7 @@ def read_ends(reader: Reader, bits: int | None, packs_floats: bool) -> None:
     elif isinstance(model.embed, nn.Embedding):
         model.embed.weight = nn.Parameter(take("embed.weight")[0].to(device, reader.dtype, copy=True))
     if isinstance(model.head, nn.Linear) and bits:
-        model.set_submodule("head", QuantizedLinear(model.head, 8, quantize(take(head_name), 8)))
+        model.set_submodule("head", QuantizedLinear(model.head, max(bits, 8), quantize(take(head_name), max(bits, 8))))
     elif isinstance(model.head, nn.Linear) and packs_floats:
         tensors = dict(model.embed.named_buffers()) if model.config.tied else lossless(take(head_name), reader)
         model.set_submodule("head", PackedLinear(model.head, tensors))

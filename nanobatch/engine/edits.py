@@ -18,9 +18,9 @@ from nanobatch.warn import warn
 ROOT = Path(inspect.getfile(Tokenizer)).parent
 # Checksums of the code that the folders were written from. If you edit both sides alike, put the new numbers here.
 UNEDITED = {
-    "generate.py": 2261506851,
+    "generate.py": 3971639738,
     "kvcache.py": 1392219866,
-    "constrain.py": 1315414101,
+    "constrain.py": 1136847400,
     "model.py's attend_causal": 2880717715,
     "model.py's from_pretrained": 2164292531,
     "tokenizer.py's decode": 317440800,

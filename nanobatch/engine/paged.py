@@ -10,7 +10,7 @@ prompts that begin alike (prefix caching), until it is the least recently used a
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from nanobatch.decode.row import Row
 from nanobatch.engine.prefix_cache import ROOT, PrefixTree, Tokens
+from nanobatch.engine.states import State, States
 from nanobatch.kernels.bindings import PAGE, address, call
 from nanobatch.kernels.blocks import Step
 from nanobatch.kernels.memory import to_device, uninitialised
@@ -25,6 +26,7 @@ from nanobatch.kernels.memory import to_device, uninitialised
 FIRST_PAGES = 1024  # on a CPU, where memory costs nothing until it is touched, and copying it does
 WORTH_SHARING = 8  # tokens; a shorter prefix is not worth a page's copy or a step's wait
 GRACE = 4  # steps for which an idle page is not evicted, as the next turn of its chat may be on its way
+TREE_BYTES = 64  # for a token of a model without keys and values: about what the prefix cache's index takes
 SCRAP_PAGES = 64  # past this size the cache does not grow to keep a text shorter than a page, which saves little
 
 
@@ -37,6 +39,8 @@ class Chunk:
     pages: list[int]  # all that these tokens can see
     n_logits: int  # this many of the last ones get logits
     hooked: Row | None = None  # the row, if it has hooks to run
+    state: State = field(default_factory=dict)  # of recurrent layers: before these tokens, and then after them
+    owns_state: bool = False  # so its tensors may be written to
 
     @property
     def positions(self) -> range:
@@ -47,8 +51,11 @@ class Chunk:
 class Layout:
     devices: tuple[torch.device, ...]  # of each layer
     dtype: torch.dtype
-    width: int  # numbers for one token in one layer: 2 KV D. Attention decides how a page arranges them
+    widths: tuple[int, ...]  # numbers for one token in each layer: 2 KV D, or 0. Attention decides how they lie
     size: int = PAGE
+    state_bytes: int = 0  # of one row's recurrent state, if it has one
+    token_bytes: int = 0  # what each token adds to that, as in transformers' own cache. It is counted in pages
+    shares_prefixes: bool = True
 
 
 def step_for(chunks: Sequence[Chunk], layers: Sequence[Tensor], n_heads: int, head_dim: int) -> Step:
@@ -79,11 +86,20 @@ def step_for(chunks: Sequence[Chunk], layers: Sequence[Tensor], n_heads: int, he
 
 
 class PagedCache:
-    def __init__(self, layout: Layout, max_bytes: int, ample_bytes: int) -> None:
+    def __init__(self, layout: Layout, max_bytes: int, ample_bytes: int, batch_size: int = 1) -> None:
         """Past ample_bytes, the cache gives up old prefixes rather than take more memory."""
-        self.size = layout.size
-        self.layers = [uninitialised((0, self.size * layout.width), layout.dtype, d) for d in layout.devices]
-        self.page_bytes = len(self.layers) * self.size * layout.width * layout.dtype.itemsize
+        self.layout, self.size = layout, layout.size
+        self.layers = [
+            uninitialised((0, self.size * width), layout.dtype, device)
+            for width, device in zip(layout.widths, layout.devices, strict=True)
+        ]
+        token_bytes = sum(layout.widths) * layout.dtype.itemsize + layout.token_bytes
+        self.page_bytes = self.size * (token_bytes or TREE_BYTES)
+        self.states: States | None = None
+        if size := layout.state_bytes:  # states get what the batch needs of them, up to half of the memory
+            most_snapshots = max(ample_bytes // 4 // size, 2)
+            most = max(min(max_bytes // 2 // size, batch_size + most_snapshots), 1)
+            self.states, max_bytes = States(most, most_snapshots), max(max_bytes - most * size, 0)
         self.max_pages, self.ample_pages = max_bytes // self.page_bytes, ample_bytes // self.page_bytes
         self.tables: dict[Row, list[int]] = {}
         self.users: list[int] = []  # for each page that has ever been used, how many tables hold it
@@ -98,6 +114,7 @@ class PagedCache:
             row.n_cached = 0
         self.layers = [layer.new_empty(0, layer.shape[1]) for layer in self.layers]
         self.tables, self.users, self.free, self.idle, self.tree = {}, [], [], OrderedDict(), PrefixTree()
+        self.states = self.states and States(self.states.most, self.states.most_snapshots)
 
     def pages_for(self, n_tokens: int) -> int:
         return -(-n_tokens // self.size)
@@ -132,11 +149,15 @@ class PagedCache:
         before, row.n_cached = row.n_cached, n_tokens
         if before < row.n_prompt or before // self.size < n_tokens // self.size:
             self.publish(row, before // self.size)
+        if self.states and self.may_share(row) and n_tokens % self.size == 0 and n_tokens < row.n_prompt:
+            self.states.take_snapshot(row, self.tables[row][n_tokens // self.size - 1])
 
     def release(self, row: Row) -> None:
         """Take a row's pages back. If it runs again, it borrows what is left of them, and computes the rest afresh."""
         self.publish(row, row.n_cached // self.size)
         row.n_cached = 0
+        if self.states:
+            self.states.release(row)
         for page in reversed(self.tables.pop(row, [])):  # so no page is evicted before those that follow it
             self.drop(page)
 
@@ -146,6 +167,12 @@ class PagedCache:
         """Let a new row start from all that is cached of its parent: nothing, if that was preempted."""
         self.tables[child] = list(map(self.hold, self.tables.get(parent, [])[: self.pages_for(parent.n_cached)]))
         child.n_cached = parent.n_cached
+        if self.states and parent.n_cached:
+            self.states.start_from(child, self.states.share(parent))
+
+    def may_share(self, row: Row) -> bool:
+        """A row's hooks see every position, and may change its keys and values."""
+        return self.layout.shares_prefixes and not row.request.hooks
 
     def prefix_key(self, row: Row, index: int, end: int) -> tuple[int, Tokens]:
         """The prefix cache's key for a row's page: (parent page, its tokens up to `end`)."""
@@ -154,8 +181,10 @@ class PagedCache:
     def borrow(self, row: Row) -> None:
         """Move the row on to the end of its longest cached prefix. What it needs logits for, it has to compute."""
         self.tables.setdefault(row, [])
-        if row.request.hooks:  # they see every position
+        if not self.may_share(row):
             return
+        if self.states:
+            return self.borrow_snapshot(row, self.states)
         index, wanted = row.n_cached // self.size, row.next_logits_at
         while index * self.size < wanted:
             length, page = self.tree.closest(*self.prefix_key(row, index, min((index + 1) * self.size, wanted)))
@@ -170,9 +199,38 @@ class PagedCache:
                 return
             index += 1
 
+    def known_pages(self, row: Row) -> list[int]:
+        """The whole pages of the prefix cache that the row begins with."""
+        pages = [ROOT]
+        for end in range(self.size, row.next_logits_at + 1, self.size):
+            length, page = self.tree.closest(pages[-1], tuple(row.tokens[end - self.size : end]))
+            if length < self.size:
+                break
+            pages.append(page)
+        return pages[1:]
+
+    def borrow_snapshot(self, row: Row, states: States) -> None:
+        pages = self.known_pages(row)
+        while pages and pages[-1] not in states.snapshots:
+            pages.pop()
+        if len(pages) * self.size > row.n_cached:
+            replaced, self.tables[row] = self.tables[row], list(map(self.hold, pages))
+            for own in reversed(replaced):
+                self.drop(own)
+            row.n_cached = len(pages) * self.size
+            states.start_from(row, states.snapshots[pages[-1]])
+            states.snapshots.move_to_end(pages[-1])
+
+    def next_stop(self, row: Row, end: int) -> int:
+        """A prefill stops for a snapshot where it leaves a known text, and at its prompt's last whole page."""
+        if not (self.states and self.may_share(row) and row.n_cached < row.next_logits_at):
+            return end
+        stops = len(self.known_pages(row)) * self.size, (row.n_prompt - 1) // self.size * self.size
+        return min([end, *(stop for stop in stops if stop > row.n_cached)])
+
     def publish(self, row: Row, first: int) -> None:
         """Enter the row's pages in the tree, from the first-th on."""
-        if row.request.hooks:  # they may have changed its keys and values
+        if not self.may_share(row):
             return
         for index in range(first, self.pages_for(row.n_cached)):
             parent, tokens = self.prefix_key(row, index, min((index + 1) * self.size, row.n_cached))
@@ -213,6 +271,8 @@ class PagedCache:
         self.grow()
         page = self.free.pop() if self.free else self.idle.popitem(last=False)[0]
         self.tree.remove(page)
+        if self.states:
+            self.states.snapshots.pop(page, None)
         return self.hold(page)
 
     def grow(self) -> None:

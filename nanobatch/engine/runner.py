@@ -61,7 +61,7 @@ class Runner:
         self.is_opaque = any(module._forward_hooks or not isinstance(module, embeddings) for module in hooked)
         on_cpu = all(parameter.is_cpu for parameter in model.parameters())
         self.has_kernels = on_cpu and config.head_dim <= WIDEST_HEAD and library() is not None
-        self.is_quantised = any(isinstance(module, QuantizedLinear) for module in self.modules)
+        self.is_quantised = any(isinstance(module, QuantizedLinear) and module.bits < 16 for module in self.modules)
         self.dtype = next(model.parameters()).dtype
         self.layout = self.choose_layout()
 
@@ -116,7 +116,13 @@ class Runner:
             dtype = torch.float16 if is_half else torch.float32
         elif dtype.itemsize == 2 and all(d.type == "cuda" and has_flash(d, dtype, H, KV, D) for d in set(devices)):
             size = FLASH_PAGE
-        return Layout(tuple(devices), dtype, 2 * KV * D, size)
+        if hasattr(model, "run_chunks"):  # it keeps all in its states
+            widths, size = (0,) * len(devices), PAGE
+        else:
+            widths = (2 * KV * D,) * len(devices)
+        state_bytes = max(getattr(model, "state_bytes", 0), hasattr(model, "run_chunks"))
+        token_bytes, shares = getattr(model, "token_bytes", 0), getattr(model, "shares_prefixes", True)
+        return Layout(tuple(devices), dtype, widths, size, state_bytes, token_bytes, shares)
 
     def compile(self, known: dict[int, Hashable]) -> None:
         model, C = self.model, self.model.config.width
@@ -143,6 +149,8 @@ class Runner:
     def __call__(self, chunks: list[Chunk], layers: list[Tensor]) -> Tensor:
         """The logits (kept tokens, V) that the chunks ask for, which the caller may change. layers: the pages."""
         model, config = self.model, self.model.config
+        if run_chunks := getattr(model, "run_chunks", None):
+            return with_forwards(self.linears, partial(run_chunks, chunks)).clone()
         ids, positions, keep = flat_run(chunks, model.device)
         hooked_layers = {layer for chunk in chunks if chunk.hooked for layer in chunk.hooked.request.hooks or ()}
         after_block = partial(run_hooks, chunks, hooked_layers, self.dtype)

@@ -48,7 +48,7 @@ class Scheduler:
         self.seconds = 0.0  # in steps, without compiling and packing
         self.halvings = self.failures = self.successes = 0  # see shrink()
         self.runner: Runner | None = None
-        self.paged = PagedCache(Layout((model.device,), torch.float32, 1), 0, 0)  # until there is a runner
+        self.paged = PagedCache(Layout((model.device,), torch.float32, (1,)), 0, 0)  # until there is a runner
         self.was_idle = True
 
     def add(self, task: Task) -> None:
@@ -74,10 +74,11 @@ class Scheduler:
 
     def new_cache(self, runner: Runner) -> PagedCache:
         if self.max_memory:
-            return PagedCache(runner.layout, self.max_memory, self.max_memory)
+            return PagedCache(runner.layout, self.max_memory, self.max_memory, self.batch_size)
         devices = set(runner.layout.devices)
         half_of_free = min(map(free_memory, devices)) * len(devices) // 2  # the rest is for the activations
-        return PagedCache(runner.layout, half_of_free, max(sum(tensor.nbytes for tensor in runner.tensors), 2**25))
+        ample = max(sum(tensor.nbytes for tensor in runner.tensors), 2**25)
+        return PagedCache(runner.layout, half_of_free, ample, self.batch_size)
 
     def step(self) -> Outcomes:
         """Run one batch. An exception ends the tasks that were in it, and the others carry on."""
@@ -148,11 +149,13 @@ class Scheduler:
             self.batch[row] = task
             if not self.find_pages(row, end):
                 break
-            start, end = row.n_cached, min(end, row.n_cached + tokens)
+            start, end = row.n_cached, self.paged.next_stop(row, min(end, row.n_cached + tokens))
             self.begun.add(row)
             n_logits = max(0, end - row.next_logits_at)  # 0 in the middle of a prompt; several when scoring
             pages = self.paged.tables[row][: self.paged.pages_for(end)]
             chunks[row] = Chunk(list(row.tokens[start:end]), start, pages, n_logits, row if row.request.hooks else None)
+            if self.paged.states:
+                chunks[row].state, chunks[row].owns_state = self.paged.states.begin_step(row)
             tokens -= end - start
             if tokens == 0:
                 break
@@ -163,9 +166,11 @@ class Scheduler:
         self.paged.borrow(row)
         if row not in self.begun:
             row.cached_tokens = min(row.n_cached, row.n_prompt)
-        if row.request.hooks or row.n_cached + WORTH_SHARING > row.next_logits_at:
+        size = self.paged.size
+        worth_waiting = (row.n_cached // size + 1) * size if self.paged.states else row.n_cached + WORTH_SHARING
+        if not self.paged.may_share(row) or worth_waiting > row.next_logits_at:
             return True
-        longer = self.paged.prefix_key(row, row.n_cached // self.paged.size, row.n_cached + WORTH_SHARING)
+        longer = self.paged.prefix_key(row, row.n_cached // size, worth_waiting)
         is_first = longer not in coming
         coming.add(longer)
         return is_first
@@ -175,15 +180,16 @@ class Scheduler:
         paged = self.paged
         if paged.pages_for(end) > paged.max_pages:
             need, budget = (pages * paged.page_bytes / 2**20 for pages in (paged.pages_for(end), paged.max_pages))
+            beside = f" beside a state of {size / 2**20:.1f} MiB" if (size := paged.layout.state_bytes) else ""
             row.error = (
-                f"its {end} tokens need {need:.1f} MiB of cache, but whole pages of {paged.size} tokens "
+                f"its {end} tokens need {need:.1f} MiB of cache{beside}, but whole pages of {paged.size} tokens "
                 f"within the budget hold {budget:.1f} MiB; raise max_memory"
             )
             return False
         # A new row leaves the others some room to grow, or it would be preempted in the next step.
         is_new = len(self.batch) > 1 and row.n_cached < row.n_prompt
         spare = len(self.batch) // 4 + 1 if is_new else 0
-        while paged.needs(row, end) + spare > paged.available:
+        while paged.needs(row, end) + spare > paged.available or (paged.states and not paged.states.make_room(row)):
             youngest = next((other for other in reversed(paged.tables) if other not in self.batch), None)
             if is_new or youngest is None:
                 del self.batch[row]
