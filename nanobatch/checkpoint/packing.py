@@ -38,11 +38,18 @@ def read_packed(reader: Reader, bits: int | None, packs_floats: bool) -> Transfo
 
 
 def read_ends(reader: Reader, bits: int | None, packs_floats: bool) -> None:
-    """The embedding is never quantised. The head is the largest matmul, and 4 bits would be too few for it."""
+    """The embedding keeps 16 bits at least. The head is the largest matmul, and 4 bits would be too few for it."""
     model, device = reader.model, reader.devices[0]
     take = cache(reader.take)
     head_name = "embed.weight" if model.config.tied else "head.weight"
-    if isinstance(model.embed, nn.Embedding) and packs_floats:
+    if isinstance(model.embed, nn.Embedding) and bits == 16 and model.config.tied:  # one matrix serves both
+        tensors = quantize(take("embed.weight"), 16)
+        model.set_submodule("head", head := QuantizedLinear(model.head, 16, tensors))
+        if packs_floats:
+            model.set_submodule("embed", PackedEmbedding(model.embed, tensors, reader.dtype))
+        else:
+            model.embed.weight = nn.Parameter(head.unpacked().to(device, reader.dtype))
+    elif isinstance(model.embed, nn.Embedding) and packs_floats:
         model.set_submodule("embed", PackedEmbedding(model.embed, lossless(take("embed.weight"), reader), reader.dtype))
     elif isinstance(model.embed, nn.Embedding):
         model.embed.weight = nn.Parameter(take("embed.weight")[0].to(device, reader.dtype, copy=True))

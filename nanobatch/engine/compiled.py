@@ -180,5 +180,5 @@ def agrees(compiled: in_c.Block, block: Block, config: Config, dtype: torch.dtyp
     page = torch.empty(1, 2 * config.n_kv_heads * PAGE * config.head_dim, dtype=torch.float32, device="cpu")
     step = step_for([Chunk([0] * 4, 0, [0], 4)], [page] * config.n_layers, config.n_heads, config.head_dim)
     found = in_c.Stretch([with_rope(compiled, rope, 4, config.head_dim)]).run(x, step, False).nan_to_num()
-    is_exact = dtype == torch.float32 and compiled.qkv.kind not in (kernels.INT8, kernels.INT4)
+    is_exact = dtype == torch.float32 and compiled.qkv.kind < kernels.INT8
     return bool((found - expected).norm() <= (0.002 if is_exact else 0.2) * expected.norm())
