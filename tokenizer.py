@@ -74,30 +74,20 @@ class Tokenizer:
 
     def encode_chat(self, messages: Messages, tools: Sequence[Json] | None = None, **variables: Any) -> list[int]:
         """The ids of a conversation. Only the template's own text holds control tokens, BOS among them."""
-        messages, tools = quote_all(self, [plain_messages(messages), tools])
+        messages, tools = quote_all(self, [messages, tools])
         variables |= quote_all(self, {key: variables[key] for key in variables.keys() - self.named_tokens})
         return self.encode(self.render_chat(messages, tools, **variables), add_special_tokens=False)
 
     def render_chat(self, messages: Messages, tools: Sequence[Json] | None = None, **variables: Any) -> str:
-        """A conversation as text, up to where the assistant goes on: in a new turn, or in the last if that is its."""
+        """A conversation as text, up to where the assistant's answer will begin."""
         if self.chat_template is None:
             raise ValueError("this model has no chat template; give it plain text, or choose a chat model")
         template = self.tool_template if tools and self.tool_template else self.chat_template
-        chat = plain_messages(messages)
-        continued = is_continued(chat, variables)
-        if continued:  # the template will close that turn, so mark the place to cut
-            chat[-1]["content"] += f"{MARK}end "
-        usual = {"add_generation_prompt": not continued, "documents": None, **self.named_tokens}
+        usual = {"add_generation_prompt": True, "documents": None, **self.named_tokens}
         try:
-            text = compile_template(template).render(usual | variables, messages=chat, tools=tools)
+            return compile_template(template).render(usual | variables, messages=messages, tools=tools)
         except Exception as error:  # a template is a program, and can fail as any can
             raise ValueError(f"the model's chat template failed on these messages: {one_line(error)}") from error
-        if not continued:
-            return text
-        text, found, rest = text.rpartition(f"{MARK}end")
-        if not found:
-            raise ValueError("the model's chat template leaves out the assistant's last message, so it cannot go on")
-        return text if rest.startswith(" ") else text.rstrip()  # a template that trims would trim here too
 
     def spell(self, data: bytes) -> list[int]:
         """Take the longest token that fits, again and again: for rare text that the splitter changes, such as "▁"."""
@@ -208,34 +198,6 @@ def sentencepiece_bytes(token: str) -> bytes:
 # ------------------------------------------------------------------------------------------------- chat templates
 
 
-def plain_messages(messages: Any) -> list[Json]:
-    """Copies as templates expect them: a null field is left out, and content in parts is one text."""
-    wanted = 'messages must be a non-empty list of {"role": text, "content": text or a list of text parts}'
-    if not isinstance(messages, list | tuple) or not messages:
-        raise ValueError(wanted)
-    chat = []
-    for number, given in enumerate(messages):
-        given = given.model_dump() if hasattr(given, "model_dump") else given  # as the openai package returns them
-        message = {key: given[key] for key in given if given[key] is not None} if isinstance(given, Mapping) else {}
-        content = message.get("content", "" if "tool_calls" in message else None)
-        if isinstance(content, list | tuple) and all(map(is_text_part, content)):
-            content = message["content"] = "".join(part["text"] for part in content)
-        if not isinstance(message.get("role"), str) or not isinstance(content, str):
-            raise ValueError(f"{wanted}; message {number} is {given!r:.200}")
-        chat.append(message)
-    return chat
-
-
-def is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
-
-
-def is_continued(chat: list[Json], variables: Mapping[str, Any]) -> bool:
-    """Whether the assistant has begun its answer in the last message, and no new turn is asked for."""
-    begun = chat[-1]["role"] == "assistant" and "content" in chat[-1] and not chat[-1].get("tool_calls")
-    return begun and not variables.get("add_generation_prompt") and variables.get("continue_final_message", True)
-
-
 def named_templates(template: str | list[Json] | None) -> dict[str, str]:
     """A model has one template, or several with names such as "default" and "tool_use"."""
     if isinstance(template, list):
@@ -327,6 +289,8 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
         cure = "write one with transformers: AutoTokenizer.from_pretrained(name).save_pretrained(folder)"
         raise FileNotFoundError(f"{folder} has no tokenizer.json; {cure}")
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    if not settings.get("chat_template"):  # a model that also reads pictures may keep it in its processor's file
+        settings |= read_json(folder / "chat_template.json")
     if (folder / "chat_template.jinja").is_file():
         settings["chat_template"] = read_text(folder / "chat_template.jinja")
     if (tool_use := folder / "additional_chat_templates/tool_use.jinja").is_file():

@@ -2,6 +2,7 @@
 
 import json
 import weakref
+from functools import partial
 
 import pytest
 import tokenizers
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from tiny import BOS, BOS_ID, CHAT_TEMPLATE, EOS, EOS_ID, PAD_ID, save_tokenizer
 
 from nanobatch.checkpoint import find_checkpoint
+from nanobatch.request.token_text import encode_continuation
 from tokenizer import load_tokenizer
 
 REAL = ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -47,7 +49,7 @@ def small(request, tmp_path_factory):
 def test_real_tokenizers_encode_as_their_file_says(real):
     tokenizer, oracle = real
     for text in TEXTS:
-        assert tokenizer.encode(text) == tokenizer.encode_continuation(text) == oracle.encode(text).ids
+        assert tokenizer.encode(text) == encode_continuation(tokenizer, text) == oracle.encode(text).ids
         assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
@@ -59,30 +61,30 @@ def test_every_real_token_has_the_right_bytes(real):
 
 def test_real_continuations_are_neither_normalised_nor_special(real):
     for text in ("cafe\u0301", "<|endoftext|>"):
-        assert real[0].decode(real[0].encode_continuation(text)) == text
+        assert real[0].decode(encode_continuation(real[0], text)) == text
 
 
 def test_a_byte_without_a_token_is_refused_in_a_continuation():
     with pytest.raises(ValueError, match=r"no token for the byte b'\\x04'"):
-        load_tokenizer(find_checkpoint(REAL[2])).encode_continuation("a\x04")
+        encode_continuation(load_tokenizer(find_checkpoint(REAL[2])), "a\x04")
 
 
 @settings(deadline=None, database=None)
 @given(st.lists(st.text(max_size=5) | st.sampled_from([" ", "▁", BOS, EOS, "<0x41>", " there", "\n"])).map("".join))
 def test_a_continuation_has_exactly_the_bytes_of_its_text(small, text):
-    pieces = [small.token_bytes[i] for i in small.encode_continuation(text)]
+    pieces = [small.token_bytes[i] for i in encode_continuation(small, text)]
     assert all(pieces)
     assert b"".join(pieces) == text.encode()
 
 
 def test_a_continuation_keeps_its_tokens_and_its_leading_space(small):
-    hello, there = small.encode_continuation("Hello there")
+    hello, there = encode_continuation(small, "Hello there")
     assert (small.decode([hello]), small.decode([there])) == ("Hello", " there")
     assert small.encode("Hello there")[-1] == there
 
 
 def test_a_character_split_over_tokens(small):
-    ids = small.encode_continuation("\n🦆")
+    ids = encode_continuation(small, "\n🦆")
     assert len(ids) == 5
     assert small.decode(ids) == "\n🦆"
     assert small.decode(ids[:3]) == "\n\ufffd"
@@ -90,7 +92,7 @@ def test_a_character_split_over_tokens(small):
 
 def test_special_and_spare_ids_are_not_text(small):
     assert [small.token_bytes[i] for i in (BOS_ID, EOS_ID, PAD_ID)] == [b""] * 3
-    assert small.decode([BOS_ID, *small.encode_continuation("no"), PAD_ID, len(small.token_bytes), -1, EOS_ID]) == "no"
+    assert small.decode([BOS_ID, *encode_continuation(small, "no"), PAD_ID, len(small.token_bytes), -1, EOS_ID]) == "no"
     assert {bytes([byte]) for byte in range(256)} <= set(small.token_bytes)
 
 
@@ -111,12 +113,12 @@ def test_saved_truncation_and_padding_are_ignored(tmp_path):
     saved.enable_padding(length=9)
     saved.save(str(tmp_path / "tokenizer.json"))
     tokenizer = load_tokenizer(tmp_path)
-    assert tokenizer.encode("Hello there and the") == tokenizer.encode_continuation("Hello there and the") == expected
+    assert tokenizer.encode("Hello there and the") == encode_continuation(tokenizer, "Hello there and the") == expected
 
 
 @pytest.mark.parametrize("text", [None, 7, b"bytes", ["a", "b"], "half \ud83e"])
 def test_what_is_not_text_is_refused(small, text):
-    for encode in (small.encode, small.encode_continuation):
+    for encode in (small.encode, partial(encode_continuation, small)):
         with pytest.raises(ValueError, match="string|surrogate"):
             encode(text)
 
@@ -212,18 +214,16 @@ def test_where_the_template_is_found(tmp_path):
     assert tokenizer.decode(load_tokenizer(tmp_path).encode_chat(CHAT)) == "filed"
 
 
+def test_the_processors_file_has_the_template_if_no_other_does(tmp_path):
+    write_json(save_tokenizer(tmp_path) / "chat_template.json", chat_template="processed")
+    assert load_tokenizer(tmp_path).render_chat(CHAT) == "processed"
+    assert load_tokenizer(save_tokenizer(tmp_path, chat_template="own")).render_chat(CHAT) == "own"
+
+
 def test_chat_without_a_template_is_refused(small):
     assert not small.has_chat_template
     with pytest.raises(ValueError, match="no chat template"):
         small.encode_chat(CHAT)
-
-
-@pytest.mark.parametrize(
-    "messages", ["Hi", [], None, ["Hi"], CHAT[0], [{"role": "user"}], [{"content": "Hi"}], [CHAT[0] | {"content": 3}]]
-)
-def test_malformed_messages_are_refused(tmp_path, messages):
-    with pytest.raises(ValueError, match="messages must be"):
-        load_tokenizer(save_tokenizer(tmp_path, chat_template=CHAT_TEMPLATE)).encode_chat(messages)
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,27 @@
-"""A conversation's ids: cut to fit, and with a note of whatever the model's template leaves out."""
+"""A conversation's ids: with its reasoning on or off, cut to fit, and with nothing left out unsaid."""
 
 import bisect
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
 from typing import Any
 
+from nanobatch.decode.chat_template import grades_answer, is_continued, plain_messages, render
+from nanobatch.decode.markers import SWITCHES, THINK, Markers, markers_of, opening_tag
 from nanobatch.decode.messages import REASONING_KEYS, for_template, reasoning_keys, source_of
-from nanobatch.decode.reasoning import opening_tag
 from nanobatch.request.options import Request
-from nanobatch.request.token_text import encode_continuation, spelled
-from nanobatch.tokenizer import MARK, Json, Tokenizer, is_continued, plain_messages, quote, quote_all
+from nanobatch.request.token_text import encode_continuation, encode_ends, spelled
+from nanobatch.tokenizer import MARK, Json, Tokenizer, quote, quote_all
 
-THINK, END_THINK = "<think>", "</think>"
-OUR_VARIABLES = ("add_generation_prompt", "continue_final_message")  # Tokenizer.render_chat reads these itself
+OUR_VARIABLES = ("tools", "add_generation_prompt", "continue_final_message", "strftime_now")
 BESIDE_CONTENT = ("tool_calls", "function_call", "images", "audio")  # fields of a message that the model is to see
+ENDS_WITH_ANSWER = (
+    "a chat ends with the assistant's message, which the model continues; to have it write its own answer instead, "
+    'set chat_template_kwargs to {"continue_final_message": false}, or to true if you mean this'
+)
 
 
 def messages_of(request: Request, tokenizer: Tokenizer) -> list[Json]:
@@ -25,62 +33,74 @@ def messages_of(request: Request, tokenizer: Tokenizer) -> list[Json]:
     return [{"role": "system", "content": request.system}, *chat]
 
 
-def template_inputs(request: Request) -> dict[str, Any]:
+def template_inputs(request: Request, tokenizer: Tokenizer) -> dict[str, Any]:
     variables = dict(request.chat_template_kwargs or {})
     if "messages" in variables or "self" in variables:
         raise ValueError("chat_template_kwargs cannot set messages or self")
-    return {"tools": request.tools} | variables
+    switches = [] if request.thinking is None else [name for name in SWITCHES if name in source_of(tokenizer)]
+    usual = {"tools": request.tools, "strftime_now": (request.now or datetime.now()).strftime}
+    return usual | dict.fromkeys(switches, request.thinking) | variables
 
 
-def encode_chat(chat: list[Json], inputs: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
-    """As tokenizer.encode_chat, but an assistant's <think> tags stay special tokens where they have a job to do.
+def settle_last_answer(request: Request, chat: list[Json], inputs: Json, tokenizer: Tokenizer) -> Request:
+    """A last message of the assistant may be a start to go on from, a text to grade, or a training row's answer.
+
+    `chat` and `inputs` are changed to say which.
+    """
+    if len(chat) < 2 or not is_continued(chat, inputs | {"continue_final_message": True}):
+        return request
+    if "continue_final_message" in inputs:
+        if not inputs["continue_final_message"] and "add_generation_prompt" not in inputs:
+            chat.pop()
+    elif grades_answer(tokenizer, chat, inputs):
+        inputs["add_generation_prompt"] = True
+    elif re.fullmatch(r"[\w.!?。)\]}`]", chat[-1]["content"][-1:]):  # unlike "Answer:" or "{", it may be whole
+        return request.noting(ENDS_WITH_ANSWER)
+    return request
+
+
+def chat_text(chat: list[Json], inputs: Json, tokenizer: Tokenizer) -> str:
+    """What tokenizer.encode_chat encodes, but an assistant's <think> tags stay special where they have a job to do.
 
     A template finds earlier reasoning by them, to take it out; and a message that is continued may open its own.
     """
-    tags = [tag for tag in (THINK, END_THINK) if tag in tokenizer.control_ids]
-    if not tags:
-        return tokenizer.encode_chat(chat, **inputs)
+    closing = (markers_of(tokenizer) or THINK).closing
+    tags = [opening_tag(closing), closing] if opening_tag(closing) else []
     quoted = quote_all(tokenizer, chat)
-    for message in quoted if END_THINK in source_of(tokenizer) else quoted[-1:]:
+    for message in quoted if closing in source_of(tokenizer) else quoted[-1:]:
         for tag in tags if message["role"] == "assistant" else ():
             message["content"] = message["content"].replace(quote(tokenizer, tag), tag)
     inputs = inputs | quote_all(tokenizer, {key: inputs[key] for key in inputs.keys() - tokenizer.named_tokens})
-    return tokenizer.encode(tokenizer.render_chat(quoted, **inputs), add_special_tokens=False)
+    return render(tokenizer, quoted, inputs)
 
 
-def encode_within(chat: list[Json], request: Request, tokenizer: Tokenizer) -> tuple[list[int], int]:
-    """The ids, and how many max_prompt_tokens has cut. The longest messages lose their middles; every turn stays."""
-    inputs, most = template_inputs(request), request.max_prompt_tokens
-    whole = encode_chat(chat, inputs, tokenizer)
-    if most is None or len(whole) <= most:
-        return whole, 0
-    contents = [encode_continuation(tokenizer, message.get("content", "")) for message in chat]
+def encode_within(chat: list[Json], text_of: Callable[[list[Json]], str], most: int, tokenizer: Tokenizer) -> list[int]:
+    """The ids of a chat that has more than `most`. The longest messages lose their middles; every turn stays."""
+    encode_content = partial(encode_continuation, tokenizer)
+    contents = [encode_ends(encode_content, message.get("content", ""), most)[0] for message in chat]
 
-    def text_of(ids: list[int]) -> str:
+    def joined(ids: list[int]) -> str:
         return b"".join(tokenizer.token_bytes[i] for i in ids).decode(errors="ignore")  # a cut may split a character
 
     def capped(cap: int) -> list[int]:
         cut = [
-            message | {"content": text_of(ids[: cap // 2]) + text_of(ids[len(ids) - (cap + 1) // 2 :])}
+            message | {"content": joined(ids[: cap // 2]) + joined(ids[len(ids) - (cap + 1) // 2 :])}
             if len(ids) > cap
             else message
             for message, ids in zip(chat, contents, strict=True)
         ]
-        return encode_chat(cut, inputs, tokenizer)
+        return encode_ends(partial(tokenizer.encode, add_special_tokens=False), text_of(cut), most)[0]
 
     if (least := len(capped(0))) > most:
         raise ValueError(f"max_prompt_tokens is {most}, but the chat takes {least} tokens even with empty messages")
-    ids = capped(bisect.bisect_right(range(most + 1), most, lo=1, key=lambda cap: len(capped(cap))) - 1)
-    return ids, len(whole) - len(ids)
+    return capped(bisect.bisect_right(range(most + 1), most, lo=1, key=lambda cap: len(capped(cap))) - 1)
 
 
-def passed_over(chat: list[Json], request: Request, tokenizer: Tokenizer) -> list[str]:
+def passed_over(request: Request, chat: list[Json], inputs: Json, tokenizer: Tokenizer) -> list[str]:
     """What the model will not see. Templates skip unknown roles silently, so tag each message and look for the tags."""
-    inputs, source = template_inputs(request), source_of(tokenizer)
-    unused = [
-        name for name in inputs if name not in ("tools", *OUR_VARIABLES) and name not in re.findall(r"\w+", source)
-    ]
-    missed = [f"{name!r} of chat_template_kwargs" for name in unused]
+    source = source_of(tokenizer)
+    unused = [name for name in inputs if name not in OUR_VARIABLES and name not in re.findall(r"\w+", source)]
+    missed = [f"{name!r} of chat_template_kwargs" for name in unused if name in (request.chat_template_kwargs or {})]
     missed += [key for key in BESIDE_CONTENT if key not in source and any(message.get(key) for message in chat)]
     if not reasoning_keys(source):
         missed += [f"a message's {key}" for key in REASONING_KEYS if any(message.get(key) for message in chat)]
@@ -88,43 +108,73 @@ def passed_over(chat: list[Json], request: Request, tokenizer: Tokenizer) -> lis
     tagged = [
         message | {"content": message["content"] + tags[i]} if i in tags else message for i, message in enumerate(chat)
     ]
+    skipped = []
     with suppress(ValueError):  # a template that parses content may not take the tags
-        text = tokenizer.render_chat(tagged, **inputs)
+        text = render(tokenizer, tagged, inputs)
         seen = set(re.findall(MARK + r"-\d+-", text))
-        missed += [f"a message whose role is {chat[i]['role']!r}" for i, tag in tags.items() if tag not in seen]
+        skipped = [chat[i] for i, tag in tags.items() if tag not in seen]
         if any("tool_calls" in message for message in chat) and text == without_calls(tagged, inputs, tokenizer):
             missed.append("tool_calls")
-        if inputs["tools"] and text == tokenizer.render_chat(tagged, **inputs | {"tools": None}):
+        if inputs["tools"] and text == render(tokenizer, tagged, inputs | {"tools": None}):
             missed.append("tools")
+    for message in skipped:
+        missed.append(f"a message whose role is {message['role']!r}")
+        if "tool_calls" not in message and request.journal_version > 1:  # many templates drop the words beside a call
+            raise ValueError(f"the model's chat template passes over {missed[-1]}; put its text into another message")
     return [f"the model's chat template passes over {what}" for what in dict.fromkeys(missed)]
 
 
-def without_calls(chat: list[Json], inputs: dict[str, Any], tokenizer: Tokenizer) -> str | None:
+def without_calls(chat: list[Json], inputs: Json, tokenizer: Tokenizer) -> str | None:
     with suppress(ValueError):  # a template may refuse a tool's answer to no call
-        return tokenizer.render_chat([{k: v for k, v in m.items() if k != "tool_calls"} for m in chat], **inputs)
+        return render(tokenizer, [{k: v for k, v in m.items() if k != "tool_calls"} for m in chat], inputs)
     return None
 
 
-def ends_thinking(chat: list[Json], ids: list[int], request: Request, tokenizer: Tokenizer) -> bool:
-    """Whether the prompt ends inside a <think> that the template or the assistant has opened."""
-    continued = is_continued(chat, request.chat_template_kwargs or {})
-    if continued and THINK in (begun := chat[-1]["content"]):
-        return bool(begun.rfind(THINK) > begun.rfind(END_THINK))
-    if THINK not in source_of(tokenizer):
+# ------------------------------------------------------------------------------------------------------------ reasoning
+
+
+def settle_reasoning(
+    request: Request, text: str, chat: list[Json], inputs: Json, tokenizer: Tokenizer
+) -> tuple[Request, str]:
+    """The request with the markers that its rows must watch for, and what to add to the chat's text, if anything."""
+    learnt = markers_of(tokenizer) if request.journal_version > 1 else None
+    markers = learnt or THINK
+    is_open = ends_open(text, chat, markers, tokenizer)
+    if request.thinking and not learnt:
+        request = request.noting("thinking does nothing, as the model's chat template knows of no reasoning")
+    if is_continued(chat, inputs):
+        begun = chat[-1]["content"]
+        is_open |= begun.rfind(markers.opening) > begun.rfind(markers.closing)
+        return with_closing(request, markers) if is_open else request, ""
+    may_open = learnt is not None and not is_open and not text.rstrip().endswith(markers.closing)
+    if request.thinking is False and (is_open or (may_open and (markers.unbidden or any(map(inputs.get, SWITCHES))))):
+        return request, markers.skipping(is_open)
+    if is_open:
+        return with_closing(request, markers), ""
+    if may_open and request.reasoning_end is None and not (request.thinking is False and request.constraint):
+        return replace(request, reasoning_start=markers.opening, reasoning_end=markers.closing), ""
+    return request, ""
+
+
+def with_closing(request: Request, markers: Markers) -> Request:
+    return replace(request, reasoning_end=request.reasoning_end or markers.closing)
+
+
+def ends_open(text: str, chat: list[Json], markers: Markers, tokenizer: Tokenizer) -> bool:
+    """Whether the template has opened the reasoning at the end of the prompt."""
+    _, found, rest = text.rpartition(markers.opening)
+    if not found or markers.closing in rest or tokenizer.control.search(rest):
         return False
-    _, found, rest = spelled(tokenizer, ids).rpartition(THINK)
-    if not found or END_THINK in rest or tokenizer.control.search(rest):
-        return False
-    return not rest.strip() or not any(THINK in message.get("content", "") for message in chat)
+    return not rest.strip() or not any(markers.opening in message.get("content", "") for message in chat)
 
 
 def has_reasoned(ids: list[int], request: Request, tokenizer: Tokenizer) -> bool:
     """Whether the prompt has closed the reasoning already, as a template does when thinking is off."""
     marker = request.reasoning_end or ""
-    if not (opening := opening_tag(marker)):  # a marker such as a blank line may end any prompt
+    if request.reasoning_start or not marker.endswith((">", "]")):  # a marker such as a blank line may end any prompt
         return False
     _, found, rest = spelled(tokenizer, ids).rpartition(marker)
-    if not found or opening in rest:
+    if not found or (opening_tag(marker) or marker) in rest:
         return False
     last = plain_messages(request.messages)[-1:] if request.messages else []
     if last and is_continued(last, request.chat_template_kwargs or {}) and marker in last[0]["content"]:

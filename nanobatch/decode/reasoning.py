@@ -1,16 +1,18 @@
 """Reason, then answer: a row writes freely up to a marker such as </think>, and only then do its constraint and its
 stop strings begin. If the model would end first, or runs out of tokens, the marker is written for it.
+
+A model that may open the reasoning itself starts as an ordinary row, and reasons only if it writes the opening marker.
 """
 
 import math
-import re
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nanobatch.decode.markers import Markers, opening_tag
 from nanobatch.decode.row import Row, stops_for, whole_characters
 from nanobatch.request.result import Result
 from nanobatch.request.token_text import encode_continuation, marker_ids
@@ -24,6 +26,8 @@ NEWLINES = 4  # up to this many after a tag such as </think> are left out of the
 @dataclass(eq=False)
 class ReasoningRow(Row):
     thinking: bool = True
+    undecided: bool = False  # all that it has written may yet be the start of the opening marker
+    reasoned: bool = True  # False once the model has answered at once
     thought: bytes = b""  # with control tokens spelled out, as the marker may hold some
     budget: float = math.inf  # tokens of reasoning; unlimited if not even the marker would fit
     answer_guide: Guide | None = None
@@ -33,6 +37,15 @@ class ReasoningRow(Row):
     @property
     def marker(self) -> str:
         return self.request.reasoning_end or ""
+
+    @cached_property
+    def header(self) -> bytes:
+        return Markers(self.request.reasoning_start, self.marker).header.encode()
+
+    @property
+    def opener(self) -> int | None:
+        """The first token of the opening marker, while the model may choose it in place of a constrained answer."""
+        return marker_ids(self.tokenizer, self.request.reasoning_start)[0] if self.undecided and self.guide else None
 
     @property
     def after_tag(self) -> bool:
@@ -45,15 +58,45 @@ class ReasoningRow(Row):
         self.answer_guide, self.answer_space = answer_guide, answer_space
         answer = len(answer_guide.closing(answer_guide.start)) if answer_guide else 1
         needed = self.strip_space + len(marker_ids(self.tokenizer, self.marker)) + answer
-        if needed <= self.room:
+        opening = len(marker_ids(self.tokenizer, request.reasoning_start))
+        if opening + needed <= self.room:
             wanted = int(SHARE * self.room) if request.max_reasoning_tokens is None else request.max_reasoning_tokens
-            self.budget = min(wanted, self.room - needed)
-        elif request.constraint:
-            raise ValueError(
-                f"reasoning_end and a valid text take {needed} tokens, with room for only {self.room}; "
-                "raise max_new_tokens"
-            )
-        self.check_budget()
+            self.budget = min(max(wanted, opening), self.room - needed)
+        elif request.constraint and (not opening or answer > self.room):
+            what = f"a valid text takes {answer}" if opening else f"reasoning_end and a valid text take {needed}"
+            raise ValueError(f"{what} tokens, with room for only {self.room}; raise max_new_tokens")
+        if not opening:
+            self.check_budget()
+        elif self.room == 0:
+            self.answer_at_once()
+            self.begin_answer()
+        else:
+            self.undecided, self.thinking = True, answer_guide is None
+            self.guide, self.state = answer_guide, answer_guide and answer_guide.start
+
+    def answer_at_once(self) -> None:
+        """The model has not opened any reasoning, so all that it has written is answer."""
+        self.undecided, self.thinking, self.reasoned = False, False, False
+        self.guide, self.state = self.answer_guide, self.answer_guide and self.answer_guide.start
+
+    def decide(self, token: int) -> None:
+        """See whether the token goes on with the opening marker. Under a constraint, the first token must settle it."""
+        if self.guide and token == self.opener:
+            if self.budget == math.inf:
+                raise ValueError("the model has no room to reason; raise max_new_tokens, or switch thinking off")
+            self.undecided, self.thinking, self.guide = False, True, None
+            return
+        said = (self.thought + self.spelled(token)).lstrip(b"\n")
+        opening = self.request.reasoning_start.encode()
+        may_go_on = self.n_new + 1 < min(self.budget, self.limit - self.n_prompt) and not self.ends_with(token)
+        if not self.guide and (said.startswith(opening) or (said and said == self.header)):
+            self.undecided = False
+        elif self.guide or not (may_go_on and (opening.startswith(said) or self.header.startswith(said))):
+            self.answer_at_once()
+
+    def spelled(self, token: int) -> bytes:
+        piece = self.tokenizer.token_bytes[token][len(self.unhealed) or (self.strip_space and self.n_new == 0) :]
+        return piece or self.tokenizer.control_names.get(token, "").encode()
 
     def append(self, token: int) -> None:
         if self.newlines_left and token >= 0 and newline_tokens(self.tokenizer, self.newlines_left)[token]:
@@ -61,11 +104,18 @@ class ReasoningRow(Row):
             self.newlines_left -= len(self.tokenizer.token_bytes[token])
             return self.begin_answer()
         self.newlines_left = 0
+        if self.undecided and token >= 0:
+            self.decide(token)
+            if not (self.thinking or self.guide or self.ends_with(token)):
+                self.write([token])
+                return self.check_stops(len(self.written))  # also in what was held back
         if not self.thinking or token < 0:
             return super().append(token)
-        piece = self.tokenizer.token_bytes[token]
-        spelled = piece[len(self.unhealed) or (self.strip_space and self.n_new == 0) :]
-        thought, marker = self.thought + (spelled or self.tokenizer.control_names.get(token, "").encode()), self.marker
+        piece, thought, marker = self.tokenizer.token_bytes[token], self.thought + self.spelled(token), self.marker
+        if self.header and thought == self.header:
+            self.write([token])
+            self.reasoned = False
+            return self.answer(b"", b"", self.answer_guide and self.answer_guide.start)
         at = thought.find(marker.encode(), max(0, len(self.thought) - len(marker.encode())))
         if at >= 0:
             rest = thought[at + len(marker.encode()) :] if piece else b""  # a token may reach into the answer
@@ -133,6 +183,9 @@ class ReasoningRow(Row):
 
     def allowed(self) -> NDArray[np.bool_] | None:
         mask = super().allowed()
+        if mask is not None and self.opener is not None:
+            mask = mask.copy()
+            mask[self.opener] = True
         if mask is None or not self.newlines_left:
             return mask
         return mask | newline_tokens(self.tokenizer, self.newlines_left)
@@ -141,10 +194,12 @@ class ReasoningRow(Row):
         return b"" if self.thinking else super().new_bytes()
 
     def settled_reasoning(self) -> str:
-        opening = opening_tag(self.marker)
+        if self.undecided or not self.reasoned:
+            return ""
+        opening = self.request.reasoning_start or opening_tag(self.marker)
         if self.thinking and self.finish_reason is None:
             text = whole_characters(self.thought[: stops_for(self.marker).partial(self.thought)])
-            if opening and opening.startswith(text.lstrip("\n")):
+            if opening and (opening.startswith(text.lstrip("\n")) or self.header.startswith(self.thought)):
                 return ""
         else:
             text = self.thought.decode(errors="replace")
@@ -154,13 +209,8 @@ class ReasoningRow(Row):
 
     def result(self) -> Result:
         result = super().result()
-        result.reasoning = None if result.error else self.settled_reasoning()
+        result.reasoning = None if result.error or not self.reasoned else self.settled_reasoning()
         return result
-
-
-def opening_tag(marker: str) -> str:
-    """<think> for </think>, and [THINK] for [/THINK]. Empty if the marker is no closing tag."""
-    return marker.replace("/", "", 1) if re.fullmatch(r"[<\[]\W?/.+[>\]]", marker) else ""
 
 
 @lru_cache(maxsize=64)

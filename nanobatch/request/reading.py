@@ -116,8 +116,9 @@ def with_options(request: Request, given: Mapping[str, Any]) -> Request:
         raise ValueError(f"n={request.n} is more than num_beams={request.num_beams}; each result is one beam")
     if request.rank_choices and (request.n > 1 or request.num_beams > 1):
         raise ValueError("rank_choices gives one result, so it does not go with n or num_beams")
-    if request.rank_choices and request.reasoning_end:
-        raise ValueError("rank_choices writes nothing, so it does not go with reasoning_end; use choices alone")
+    if request.rank_choices and (request.reasoning_end or request.thinking):
+        name = "reasoning_end" if request.reasoning_end else "thinking"
+        raise ValueError(f"rank_choices writes nothing, so it does not go with {name}; use choices alone")
     return request
 
 

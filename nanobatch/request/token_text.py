@@ -1,8 +1,9 @@
-"""Between text and ids, past the prompt: text that follows other text, and special tokens written as text."""
+"""Between text and ids, beyond the lesson: text that follows other text, huge text, and special tokens as text."""
 
 import copy
 import json
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import cycle
 from typing import Any
@@ -12,6 +13,7 @@ import tokenizers
 from nanobatch.tokenizer import SPACE, Tokenizer, checked, make_splitter, split, stages
 
 TAG = re.compile(r"<[^<>\s'{}]+>|\[/?[A-Z_]+\]")  # such as <|im_end|>, </think> or [INST]
+LONG = 2**16  # characters at each end of a text that are always tokenised
 
 
 def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -39,6 +41,27 @@ def exact_splitter(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     return splitter
 
 
+def encode_ends(encode: Callable[[str], list[int]], text: str, most: int) -> tuple[list[int], int]:
+    """The text's ids, and 0. If it has far more than `most`: the ids of its two ends, and about how many lie between.
+
+    Tokenising takes some 200 bytes for each character, so a huge text is never tokenised whole.
+    """
+    size = LONG
+    while 2 * size < len(text):
+        head, tail = encode(text[:size]), encode(text[-size:])
+        if min(len(head), len(tail)) > most // 2 + 100:  # the margin is for tokens that the cuts have changed
+            return head + tail, round(len(head + tail) * (len(text) / (2 * size) - 1))
+        size *= 2
+    return encode(text), 0
+
+
+@lru_cache(maxsize=8)
+def n_appended(tokenizer: Tokenizer) -> int:
+    """How many tokens `encode` puts after a text. A tokenizer that was saved for training ends each with EOS."""
+    added = split(tokenizer.splitter, "a", add_special_tokens=True).special_tokens_mask
+    return int(added[::-1].index(0)) if 0 in added else 0
+
+
 @lru_cache(maxsize=16)
 def showing(tokenizer: Tokenizer, names: frozenset[str] | None = None) -> Tokenizer:
     """A copy in which these special tokens, or all, have their names as their bytes. EOS is never text."""
@@ -53,11 +76,12 @@ def showing(tokenizer: Tokenizer, names: frozenset[str] | None = None) -> Tokeni
 @lru_cache(maxsize=256)
 def marker_ids(tokenizer: Tokenizer, marker: str) -> list[int]:
     """The ids of a text in which the name of a special token stands for that token."""
-    parts = re.split(f"({tokenizer.control.pattern})", marker)  # text, a special token, text, ...
-    spellings = (
-        [tokenizer.control_ids[p]] if i % 2 else encode_continuation(tokenizer, p) for i, p in enumerate(parts)
-    )
-    return [token for spelling in spellings for token in spelling]
+    ids = []
+    for part in filter(None, re.split(f"({tokenizer.control.pattern})", marker)):  # text and special tokens in turn
+        is_tag = part in tokenizer.control_ids or TAG.fullmatch(part)  # looking it up saves building a second splitter
+        token = tokenizer.splitter.token_to_id(part) if is_tag else None
+        ids += encode_continuation(tokenizer, part) if token is None else [token]
+    return ids
 
 
 def spelled(tokenizer: Tokenizer, ids: list[int]) -> str:
@@ -73,8 +97,7 @@ def sample_chat(tokenizer: Tokenizer, *turns: Any, **variables: Any) -> str:
     """
     fields = (turn if isinstance(turn, dict) else {"content": turn} for turn in turns)
     chat = [{"role": role} | turn for role, turn in zip(cycle(["user", "assistant"]), fields)]
-    usual = {"add_generation_prompt": chat[-1]["role"] == "user", "continue_final_message": False}
     try:
-        return tokenizer.render_chat(chat, **usual | variables)
+        return tokenizer.render_chat(chat, add_generation_prompt=chat[-1]["role"] == "user", **variables)
     except ValueError:
         return ""

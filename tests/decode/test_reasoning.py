@@ -8,6 +8,7 @@ from scripted import both_loops, byte_by_byte, say, spell, with_token
 from tiny import CHAT_TEMPLATE, EOS_ID, PAD, PAD_ID, save_tiny
 
 from nanobatch import Engine, generate, load, score
+from nanobatch.request.token_text import encode_continuation
 
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 
@@ -51,7 +52,7 @@ def test_the_marker_is_written_for_a_model_that_goes_on_or_would_end(tiny, loop)
 def test_the_answer_is_valid_at_any_limit(tiny, loop, prompt):
     rows = [{"prompt": prompt, "max_new_tokens": n, "max_reasoning_tokens": n % 3 * 20} for n in range(40)]
     results = loop(*tiny, rows, reasoning_end="So:", json_schema=SCHEMA, temperature=2, seed=0, logprobs=0)
-    enough = len(tiny[1].encode_continuation(' So:{"ok": true}'))
+    enough = len(encode_continuation(tiny[1], ' So:{"ok": true}'))
     for limit, result in enumerate(results):
         if result.error:
             assert limit < enough and "raise max_new_tokens" in result.error
@@ -111,7 +112,7 @@ def test_a_chat_that_ends_in_an_open_think_reasons_by_itself(tmp_path, loop):
     (result,) = loop(*pair, "Hi", logits_processor=script(pair[1], "Hm</think>no"), **options)
     assert (result.reasoning, result.text) == ("Hm", "no")
     (ranked,) = loop(*pair, "Hi", rank_choices=True, **options)
-    assert pair[1].decode(ranked.prompt_ids).endswith("<think>\n</think>")
+    assert pair[1].decode(ranked.prompt_ids).endswith("<think>\n\n</think>\n\n")
     with pytest.warns(match="max_reasoning_tokens does nothing"):
         assert loop(*pair, "Hi", chat=False, max_reasoning_tokens=3, max_new_tokens=1)[0].reasoning is None
 
