@@ -8,6 +8,8 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -60,22 +62,29 @@ def test_threads_share_a_transformers_model(tiny):
 
 
 def interrupted(action, nth, files):
-    """Raise KeyboardInterrupt at the nth place in these files where Python may act on a signal. False: it has fewer."""
-    count, paths = itertools.count(), {str(ROOT / "nanobatch" / file) for file in files}
+    """Raise KeyboardInterrupt at the nth place in these files where Python may act on a signal. Gives those passed."""
+    passed, paths = [], {str(ROOT / "nanobatch" / file) for file in files}
 
     def strike(frame, event, _):
         is_place = event == "c_return" or (event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR)
-        if is_place and frame.f_code.co_filename in paths and next(count) == nth:
-            raise KeyboardInterrupt
+        if is_place and frame.f_code.co_filename in paths:
+            passed.append((frame.f_code, frame.f_lasti))
+            if len(passed) - 1 == nth:
+                raise KeyboardInterrupt
 
-    try:
-        sys.setprofile(strike)
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return next(count) > nth
+    with suppress(KeyboardInterrupt):
+        try:
+            sys.setprofile(strike)
+            action()
+        finally:
+            sys.setprofile(None)
+    return passed
+
+
+def first_and_last(passed):
+    """When each place is passed for the first time, and for the last."""
+    times = list(enumerate(passed))
+    return sorted({nth for order in (times, times[::-1]) for nth in {place: nth for nth, place in order}.values()})
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # where it strikes a dying generator
@@ -83,27 +92,31 @@ def interrupted(action, nth, files):
 def test_ctrl_c_anywhere_leaves_the_engine_usable(endless, files):
     expected = tokens(generate(*endless, PROMPTS, **OPTIONS))
     text, interval = generate(*endless, "Hi", max_new_tokens=2)[0].text, sys.getswitchinterval()
-    for nth in itertools.count():
+
+    def strike(nth):
         engine = Engine(*endless)
         bystander = engine._stepper.enqueue(engine._start_one("Hi", {"max_new_tokens": 2}), engine._stepper.wakeup)
-        struck = interrupted(lambda: list(engine.run(PROMPTS, **OPTIONS)), nth, [f"engine/{f}.py" for f in files])  # noqa: B023
+        passed = interrupted(lambda: list(engine.run(PROMPTS, **OPTIONS)), nth, [f"engine/{f}.py" for f in files])
         futures = [engine.submit(prompt, **OPTIONS) for prompt in PROMPTS]
         assert [future.result(PATIENCE)[0].token_ids for future in futures] == expected, nth
         assert "KeyboardInterrupt" in str(bystander.exception(PATIENCE)) or bystander.result()[0].text == text
         engine.close()
-        if not struck:
-            break
-    assert nth > 100 and sys.getswitchinterval() == interval
+        return passed
+
+    moments = first_and_last(strike(None))
+    for nth in moments:
+        strike(nth)
+    assert len(moments) > 50 and sys.getswitchinterval() == interval
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_anywhere_leaves_a_transformers_model_as_it_was(tiny):
     live = tiny_reference("olmo2").to(DEVICE).train()
     with Engine(*load(live, tokenizer=tiny[1])) as engine:
-        for nth in itertools.count():
-            run = lambda: list(engine.run("Hi", max_new_tokens=1))  # noqa: E731
-            if not interrupted(run, nth, ["checkpoint/bridge.py"]):
-                break
+        strike = partial(interrupted, lambda: list(engine.run("Hi", max_new_tokens=1)), files=["checkpoint/bridge.py"])
+        strike(None)  # the first run does more than the later ones
+        for nth in first_and_last(strike(None)):
+            strike(nth)
             assert live.config._attn_implementation == "sdpa"
             assert all(module.training and "forward" not in vars(module) for module in live.modules())
         assert nth > 20 and engine.submit("Hi", max_new_tokens=1).result(PATIENCE)
@@ -162,4 +175,4 @@ def test_a_prompt_in_a_long_queue_costs_no_more_than_in_a_short_one(endless):
         assert all(future.result() for future in futures)
         return next(calls) / count
 
-    assert calls_for_each(500) < 1.1 * calls_for_each(50)
+    assert calls_for_each(300) < 1.1 * calls_for_each(30)

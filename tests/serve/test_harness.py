@@ -286,11 +286,8 @@ def test_the_manuals_command_prints_the_figure_that_it_says(tmp_path, monkeypatc
     monkeypatch.setattr(TaskManager, "__init__", without_own_tasks)
     runpy.run_module(module, run_name="__main__")
     printed = capsys.readouterr().out
-    print(printed)
-    assert printed.startswith("nanobatch (")
-    assert float(re.search(r"\|acc *\|. *\| *([\d.]+)", printed)[1]) == float(
-        re.search(r"accuracy of ([\d.]+\d)", manual)[1]
-    )
+    accuracy = re.search(r"\|acc *\|. *\| *([\d.]+)", printed)[1]
+    assert printed.startswith("nanobatch (") and f"an accuracy of {accuracy}," in manual
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")

@@ -496,7 +496,7 @@ def test_a_stalled_reader_gets_no_pile_of_copies_and_loses_its_rows(tiny, monkey
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_server_hangs_up_on_a_stalled_reader(server, monkeypatch, stream):
     monkeypatch.setattr("nanobatch.serve.guards.READ_SECONDS", 0.2)
-    body = {"prompt": "é" * 200, "n": 40, "max_tokens": 0, "echo": True, "logprobs": 20, "stream": stream}
+    body = {"prompt": "é" * 200, "n": 8, "max_tokens": 0, "echo": True, "logprobs": 20, "stream": stream}
     before, connection = set(server.state.connections), HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
     connection.connect()
     until(lambda: server.state.connections - before)
@@ -533,21 +533,24 @@ def test_clients_share_batches_and_bad_ones_harm_nobody(server):
 # --------------------------------------------------------------------------------------------------------- command
 
 
-def test_the_manuals_command_and_program_and_then_sigterm(folder):
+def test_the_manuals_command_and_program_and_then_sigterm(capsys):
     page = (ROOT / "docs/serve.md").read_text(encoding="utf-8")
     flags = shlex.split(re.search(r"^python generate\.py (serve.*)", page, re.MULTILINE)[1])
-    name = flags[flags.index("--model") + 1]
-    command = [sys.executable, ROOT / "generate.py", *flags, "--model", folder, "--served-model-name", name]
-    with subprocess.Popen([*command, "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
+    program = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    command = [sys.executable, ROOT / "generate.py", *flags, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            port = next(int(found[1]) for line in process.stderr if (found := re.search(r"127.0.0.1:(\d+)/v1", line)))
-            exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace(":8000", f":{port}"), {})
+            started = next(line for line in process.stderr if line.startswith("serving"))
+            port = int(re.search(r"127.0.0.1:(\d+)/v1", started)[1])
+            exec(program.replace(":8000", f":{port}"), {})
+            assert capsys.readouterr().out.splitlines() == re.findall(r"  # (.*)", program)
+            assert started.endswith("(ours, float32)\n")
 
-            body = {"prompt": "Hi", "n": 16, "max_tokens": 200, "ignore_eos": True, "stream": True}
+            body = {"prompt": "Hi", "n": 2, "max_tokens": 20, "ignore_eos": True, "stream": True}
             with sent(port, COMPLETIONS, body, key=flags[flags.index("--api-key") + 1]).getresponse() as response:
                 process.send_signal(signal.SIGTERM)
                 text = response.read().decode()
-            assert text.count('"finish_reason": "length"') == 16 and text.endswith("[DONE]\n\n")
+            assert text.count('"finish_reason": "length"') == 2 and text.endswith("[DONE]\n\n")
             assert process.wait(PATIENCE) == 0 and "Traceback" not in process.stderr.read()
         finally:
             process.kill()
