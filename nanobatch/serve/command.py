@@ -9,7 +9,8 @@ import socket
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from nanobatch.checkpoint.load import load
+from nanobatch.checkpoint.load import load, way_of
+from nanobatch.checkpoint.packed_format import quantised_as
 from nanobatch.engine.engine import Engine
 from nanobatch.jobs.flags import Parser, add_model_flags
 from nanobatch.jobs.messages import exit_status, say
@@ -55,9 +56,11 @@ def serve(flags: argparse.Namespace) -> int:
         if flags.api_key is None and not ipaddress.ip_address(host).is_loopback:
             say(f"warning: whoever can reach {host} can use the model; give an --api-key")
         how = {name: getattr(flags, name) for name in ("device", "dtype", "quantize", "revision", "adapter")}
-        with Engine(
-            *load(flags.model, trainable=False, **how), flags.batch_size, flags.max_memory, quiet=True
-        ) as engine:
+        if flags.quantize is None and flags.dtype is None:
+            how["quantize"] = "auto"
+        model, tokenizer = load(flags.model, trainable=False, **how)
+        arithmetic = quantised_as(model) or str(next(model.parameters()).dtype).removeprefix("torch.")
+        with Engine(model, tokenizer, flags.batch_size, flags.max_memory, quiet=True) as engine:
             name = flags.served_model_name or flags.model
             app = make_app(engine, name, flags.api_key, flags.max_body, flags.max_queue)
             # An idle connection stays open for longer than clients keep theirs, so none is closed under a request.
@@ -68,7 +71,9 @@ def serve(flags: argparse.Namespace) -> int:
                 signal.signal(number, server.handle_exit)
             gc.freeze()  # or each full collection walks through all of torch, while every stream waits
             listener.listen(server.config.backlog)
-            say(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+            say(
+                f"serving {name} ({way_of(model)} in {arithmetic}) at http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+            )
             server.run([listener])
             gc.unfreeze()  # or libraries report what is frozen as leaked
     return 0

@@ -28,10 +28,11 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from scripted import byte_by_byte, watching
 from stand_ins import ROOT
-from tiny import CHAT_TEMPLATE, EOS_ID, save_tiny
+from tiny import CHAT_TEMPLATE, EOS_ID, save_tiny, save_tokenizer, tiny_reference
 
 from generate import main
 from nanobatch import Engine, generate, load
+from nanobatch.kernels.quantize import int16_is_faster
 from nanobatch.request.spellings import OPTION_KEYS
 from nanobatch.serve import streams
 from nanobatch.serve.app import make_app
@@ -544,7 +545,7 @@ def test_the_manuals_command_and_program_and_then_sigterm(capsys):
             port = int(re.search(r"127.0.0.1:(\d+)/v1", started)[1])
             exec(program.replace(":8000", f":{port}"), {})
             assert capsys.readouterr().out.splitlines() == re.findall(r"  # (.*)", program)
-            assert started.endswith("(ours, float32)\n")
+            assert f"(ours in {'int16' if int16_is_faster() else 'float32'})" in started
 
             body = {"prompt": "Hi", "n": 2, "max_tokens": 20, "ignore_eos": True, "stream": True}
             with sent(port, COMPLETIONS, body, key=flags[flags.index("--api-key") + 1]).getresponse() as response:
@@ -554,6 +555,15 @@ def test_the_manuals_command_and_program_and_then_sigterm(capsys):
             assert process.wait(PATIENCE) == 0 and "Traceback" not in process.stderr.read()
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize(("flags", "arithmetic"), [("--dtype=float32", "float32"), ("--quantize=int8", "int8")])
+def test_a_flag_chooses_the_arithmetic(tmp_path, capsys, monkeypatch, flags, arithmetic):
+    tiny_reference().bfloat16().save_pretrained(save_tokenizer(tmp_path))
+    monkeypatch.setattr(uvicorn.Server, "run", lambda *_: None)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert main(["serve", "--model", str(tmp_path), "--port", "0", flags]) == 0
+    assert f"(ours in {arithmetic})" in capsys.readouterr().err
 
 
 def test_the_command_says_what_is_wrong_in_one_line(folder, capsys, monkeypatch):
