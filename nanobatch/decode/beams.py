@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanobatch.decode.row import NO_TOKEN, Row
-from nanobatch.decode.sampling import COLDEST, adjust, filtered_probs, upload
+from nanobatch.decode.row import COLDEST, NO_TOKEN, Row
+from nanobatch.decode.sampling import adjust, filtered_probs, upload
 from nanobatch.decode.step import accept, logprob_table
 from nanobatch.decode.task import Cache, Task
 from nanobatch.kernels.sums import log_softmax

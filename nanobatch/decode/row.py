@@ -22,6 +22,7 @@ from nanobatch.request.result import Result
 from nanobatch.schema import Guide
 from nanobatch.tokenizer import Tokenizer
 
+COLDEST = 1e-5  # a lower temperature is greedy in all but name, and dividing by it could overflow
 NO_TOKEN = "no token is possible: the logits are NaN, or all that are allowed are -inf"
 
 
@@ -79,6 +80,13 @@ class Row:
     def stops(self) -> "Stops":
         return stops_for(*self.request.stops)
 
+    @cached_property
+    def searches(self) -> bool:
+        """Whether choosing.py finds its answer. An empty choice has no token to weigh, so only EOS can choose it."""
+        request, choices = self.request, self.request.choices or []
+        is_greedy = request.temperature < COLDEST and request.num_beams == 1
+        return len(choices) > 1 and "" not in choices and is_greedy and request.journal_version > 1
+
     @contextmanager
     def failing_alone(self) -> Iterator[None]:
         """An error in here, as from a constraint that has passed a limit, ends this row and no other."""
@@ -108,6 +116,10 @@ class Row:
             mask = np.ones(len(self.tokenizer.token_bytes), bool) if mask is None else mask.copy()
             mask[banned] = False
         return mask
+
+    def unnatural(self) -> list[int]:
+        """The allowed tokens that must not decide an answer: see schema/natural.py."""
+        return self.guide.unnatural(self.state) if self.guide and self.request.journal_version > 1 else []
 
     def banned(self) -> list[int]:
         """The tokens that would end the row sooner than was asked."""
@@ -187,7 +199,7 @@ class Row:
 
     def write_forced(self, guide: Guide) -> None:
         """Jump-forward: write what the constraint leaves no choice about. That may end the row."""
-        forced = guide.forced(self.state)
+        forced = [] if self.searches else guide.forced(self.state)
         if forced and not self.write_or_close(guide, forced):
             return
         if guide.is_final(self.state):
@@ -247,6 +259,7 @@ class Row:
         assert self.finish_reason is not None
         result = Result(self.index, self.sample, self.text(), self.finish_reason, prompt, new, len(prompt), len(new))
         result.cached_tokens = self.cached_tokens
+        result.probability = 1.0 if len(request.choices or []) == 1 else None
         result.seed = request.seed if request.temperature else None
         result.logprobs = self.logprobs if request.logprobs is not None else None
         if request.logprobs is not None and request.num_beams == 1:  # a search draws from no one distribution

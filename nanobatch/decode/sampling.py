@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanobatch.decode.callbacks import run_processor
-from nanobatch.decode.row import Row
+from nanobatch.decode.row import COLDEST, Row
 from nanobatch.kernels.sums import log, row_sums, softmax
 from nanobatch.request.options import Request
 
@@ -36,13 +36,14 @@ def upload(values: Any, beside: Tensor) -> Tensor:
 # ----------------------------------------------------------------------------------------------------- a row's options
 
 HUGE = 1e30  # as good as infinite, but within float32
+UNNATURAL = 100.0  # off the score of a token that the tokenizer would not write: a ban, unless a processor insists
 
 
-def adjust(row: Row, scores: Tensor) -> None:
-    """Apply one row's bias, penalties, processor and mask to its scores (V,), in place."""
+def steer(row: Row, scores: Tensor, bias: dict[int, float] | None) -> None:
+    """Apply a bias, and the row's penalties and processor, to its scores (V,), in place."""
     request = row.request
-    if request.logit_bias:
-        scores[upload([*request.logit_bias], scores)] += upload([*request.logit_bias.values()], scores)
+    if bias:
+        scores[upload([*bias], scores)] += upload([*bias.values()], scores)
     if (penalty := min(request.repetition_penalty, HUGE)) != 1:
         seen = upload([*set(row.tokens)], scores)
         scores[seen] = torch.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
@@ -51,6 +52,11 @@ def adjust(row: Row, scores: Tensor) -> None:
         scores[upload([*counts], scores)] -= upload(penalties, scores)
     if request.logits_processor:
         run_processor(row, request.logits_processor, scores)
+
+
+def adjust(row: Row, scores: Tensor) -> None:
+    """Apply all of a row's options to its scores (V,), in place: the mask comes last."""
+    steer(row, scores, row.request.logit_bias)
     vocabulary = len(row.tokenizer.token_bytes)
     if vocabulary < scores.shape[0]:  # an output head is often padded to a round size
         scores[vocabulary:].fill_(-math.inf)
@@ -59,11 +65,11 @@ def adjust(row: Row, scores: Tensor) -> None:
             # -inf for the tokens that are not allowed. This is masked_fill_, which a CPU does six times as slowly.
             ceiling = upload(allowed[: len(scores)].astype(np.float32), scores).sub_(0.5).mul_(math.inf)
             scores[:vocabulary].clamp_(max=ceiling)
+        if unnatural := [token for token in row.unnatural() if token < len(scores)]:
+            scores[upload(unnatural, scores)] -= UNNATURAL
 
 
 # ------------------------------------------------------------------------------------------------------------ the draw
-
-COLDEST = 1e-5  # a lower temperature is greedy in all but name, and dividing by it could overflow
 
 
 def choose(rows: list[Row], scores: Tensor, logprobs: Tensor | None = None) -> Tensor:

@@ -99,4 +99,4 @@ def rank(rows: list[Row]) -> Result:
     for row, prob in zip(rows, probs, strict=True):
         by_choice[row.text()] += prob / total
     best, _ = max(zip(rows, probs, strict=True), key=lambda pair: (by_choice[pair[0].text()], pair[1]))
-    return replace(best.result(), choice_probs=by_choice)
+    return replace(best.result(), choice_probs=by_choice, probability=by_choice[best.text()])

@@ -7,6 +7,7 @@ from typing import Any
 from nanobatch.decode.beams import Beam, BeamSearch
 from nanobatch.decode.call_formats import toolbox_for
 from nanobatch.decode.callbacks import as_row_processor
+from nanobatch.decode.choosing import ChoiceSearch
 from nanobatch.decode.constraints import guide_for
 from nanobatch.decode.prompts import encode_prompt
 from nanobatch.decode.row import Row
@@ -66,11 +67,13 @@ def start_task(request: Request, tokenizer: Tokenizer, config: Config) -> Task:
         request, tokens_cut = prompt.request, prompt.tokens_cut
         if request.rank_choices:
             return Ranking(request, choice_rows(prompt, tokenizer, config), tokens_cut)
-        if request.n > 1 or request.num_beams > 1:
+        if request.n > 1 or request.num_beams > 1 or request.choices:
             prompt.ids = sharing(prompt.ids)
         row = writing_row(prompt, tokenizer, config, toolbox)
         if request.num_beams > 1:
             return BeamSearch(request, [row], tokens_cut, live=[Beam(row)])
+        if row.searches:
+            return ChoiceSearch(request, [row], tokens_cut, context_length=config.context_length)
     except ValueError as error:
         row, tokens_cut = Row(request, tokenizer, [], 0, 0, error=str(error)), 0
     rows = [row, *(row.fork() for _ in range(1, request.n))]

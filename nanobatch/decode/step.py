@@ -29,7 +29,7 @@ def take_step(offers: list[tuple[Task, Row]], logits: Tensor, cache: Cache) -> N
     tables = [*own.values()]
     if rows:
         tables.append(propose(rows, logits if len(rows) == len(offers) else logits[upload(lines, logits)]))
-    fetched = fetch(tables)
+    fetched = fetch(tables)  # a GPU works while Python runs ahead, until it is asked for a value. So ask once
     for task, arrived in zip(own, fetched, strict=False):
         task.advance(arrived, cache)
     if rows:
@@ -45,12 +45,6 @@ def fetch(tables: list[Tensor]) -> list[list[list[float]]]:
 
 
 # ----------------------------------------------------------------------------------------------- rows that are sampled
-
-
-def extend(rows: list[Row], logits: Tensor) -> None:
-    """Move each row on by one token, given its logits (R, V)."""
-    # A GPU works while Python runs ahead, until Python asks it for a value. So ask once, for everything.
-    accept_all(rows, propose(rows, logits).tolist())
 
 
 def propose(rows: list[Row], logits: Tensor) -> Tensor:

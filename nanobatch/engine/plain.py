@@ -13,7 +13,8 @@ from nanobatch.checkpoint.devices import exclusive
 from nanobatch.decode.callbacks import run_hook
 from nanobatch.decode.row import Row
 from nanobatch.decode.start import check_batch_size, read_requests, start_task
-from nanobatch.decode.step import extend
+from nanobatch.decode.step import take_step
+from nanobatch.decode.task import Task
 from nanobatch.engine.edits import warn_of_edits
 from nanobatch.kvcache import KVCache
 from nanobatch.model import Transformer
@@ -55,27 +56,41 @@ def plain_loop(
     requests = (replace(request, error=NO_BEAMS) if request.num_beams > 1 else request for request in requests)
     while tasks := [start_task(request, tokenizer, model.config) for request in islice(requests, batch_size)]:
         with exclusive(model.device):
-            run_rows(model, [row for task in tasks for row in task.rows])
+            while not all(task.done for task in tasks):  # a search among choices adds rows, for a further batch
+                run_batch(model, tasks)
         for task in tasks:
             results = task.results()
             warn_of_results(task.request, results, said)
             yield results
 
 
+class Unshared:
+    """A padded batch has no pages to share or to free. A new row computes its whole prompt."""
+
+    def fork(self, parent: Row, child: Row) -> None: ...
+
+    def release(self, row: Row) -> None: ...
+
+
 @torch.no_grad()
-def run_rows(model: Transformer, rows: list[Row]) -> None:
-    """Each row has its own sampling, limit and constraint, and knows when it is done."""
-    rows = [row for row in rows if not row.done]
+def run_batch(model: Transformer, tasks: list[Task]) -> None:
+    """Each row has its own sampling, limit and constraint, and its task knows when it is done."""
+
+    def working() -> dict[Row, Task]:
+        return {row: task for task in tasks for row, _ in task.work()}
+
+    rows = [*working()]
     cache, spans = KVCache(), [range(0)] * len(rows)
-    while live := [i for i, row in enumerate(rows) if not row.done]:
+    while (task_of := working()) and (live := [i for i, row in enumerate(rows) if row in task_of]):
         # A row feeds what the KV cache lacks: its prompt (prefill), then its newest token (decode), together with any
         # that a constraint has forced after it. A row that is done feeds nothing.
-        ends = [0 if row.done else row.next_logits_at + 1 for row in rows]
+        ends = [row.next_logits_at + 1 if row in task_of else 0 for row in rows]
         spans = [range(fed.stop, end) for fed, end in zip(spans, ends, strict=True)]
         ids, positions = pad_left(rows, spans, model.device)  # each (B, T)
         hooks = {"after_block": partial(run_hooks, rows, spans)} if any(row.request.hooks for row in rows) else {}
         logits = model(ids, positions=positions, attend=cache.step(positions), keep=slice(-1, None), **hooks)
-        extend([rows[i] for i in live], logits[live, 0])  # (B, 1, V) -> a token for each live row
+        offers = [(task_of[rows[i]], rows[i]) for i in live]
+        take_step(offers, logits[live, 0], Unshared())  # (B, 1, V) -> a token for each live row
 
 
 def run_hooks(rows: list[Row], spans: list[range], layer: int, hidden: Tensor) -> Tensor:

@@ -75,7 +75,9 @@ CLOCK = Clock()
 
 
 @contextmanager
-def progress(total: int | None, seed: int | None, quiet: bool = False) -> Iterator[Callable[[list[Result]], None]]:
+def progress(
+    total: int | None, seed: int | None, quiet: bool = False, way: str = ""
+) -> Iterator[Callable[[list[Result]], None]]:
     """Gives a function to call with each prompt's results. Draws a bar on a terminal, and ends with a summary."""
     stats, began = Stats(), CLOCK.now()
 
@@ -89,7 +91,7 @@ def progress(total: int | None, seed: int | None, quiet: bool = False) -> Iterat
         yield tick
     stats.seed = seed
     if not quiet:
-        print(stats, file=sys.stderr)
+        print(f"{stats}, {way}" if way else stats, file=sys.stderr)
 
 
 def collect(finished: Iterable[list[Result]], prompts: object, defaults: Request, quiet: bool) -> list[Result]:

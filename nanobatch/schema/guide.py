@@ -15,6 +15,7 @@ from nanobatch.schema.automaton import Grammar
 from nanobatch.schema.cache import Cache
 from nanobatch.schema.distinct import NEXT, Remembering, without_memory
 from nanobatch.schema.endings import Ending, Endings
+from nanobatch.schema.natural import unnatural
 from nanobatch.schema.nodes import Junction, Node, wrong_kind
 from nanobatch.schema.repeats import RepeatGuard
 from nanobatch.schema.stacks import Frame, Rewriter, State, size
@@ -56,6 +57,7 @@ class Guide:
         self._table, self._table_lock = Table(self.automaton), threading.Lock()
         self._masks: Cache[State, NDArray[np.bool_]] = Cache(capacity=512 * (len(pieces) + 1000))  # bytes
         self._forced: Cache[State, list[int]] = Cache(capacity=200_000)
+        self._unnatural: Cache[State, list[int]] = Cache(capacity=200_000)
         self._searched: Cache[State, list[int]] = Cache(capacity=200_000)
         self._endings = Endings(self.automaton, self.vocabulary, mark=NEXT)
         self._guard = RepeatGuard(self.automaton, self._endings) if isinstance(self.automaton, Remembering) else None
@@ -105,6 +107,14 @@ class Guide:
             if self._table.size > MAX_TABLE_WORDS:
                 self._table = Table(self.automaton)
             return self._table.walk(state, self.vocabulary), self._table.states
+
+    def unnatural(self, state: State) -> list[int]:
+        """The tokens of the mask that `encode` would never write here, as far as that is cheap to tell."""
+        state = without_memory(state)
+        if (tokens := self._unnatural.get(state)) is None:
+            tokens = unnatural(self.automaton, state, self.vocabulary, self.encode) if self.encode else []
+            self._unnatural.keep(state, tokens, len(tokens) + size(state))
+        return list(tokens)
 
     def forced(self, state: State) -> list[int]:
         """Jump-forward: the tokens that must come next, as far as the model has no better way to spell them."""

@@ -4,7 +4,6 @@ import copy
 import itertools
 import sys
 import tracemalloc
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,12 +12,13 @@ from torch.overrides import TorchFunctionMode
 from nanobatch import generate, generate_batch
 from nanobatch.decode.scoring import score_task
 from nanobatch.decode.start import start_task
-from nanobatch.decode.step import extend, take_step
+from nanobatch.decode.step import take_step
 from nanobatch.decode.task import sharing
+from nanobatch.engine.plain import Unshared
 from nanobatch.engine.scheduler import Scheduler
 from nanobatch.request.reading import job_defaults, make_request
 
-NO_CACHE = SimpleNamespace(fork=lambda parent, child: None, release=lambda row: None)
+NO_CACHE = Unshared()
 OPTIONS = [
     {},
     {"temperature": 1, "top_k": 20, "top_p": 0.9, "min_p": 0.01, "logprobs": 3},
@@ -26,6 +26,7 @@ OPTIONS = [
     {"repetition_penalty": 1.2, "presence_penalty": 1, "logit_bias": {40: 2}, "min_tokens": 9, "logprobs": 1},
     {"regex": "name: [a-z]+ and [0-9]+", "max_new_tokens": 14, "logprobs": 2},
     {"reasoning_end": "So:", "max_reasoning_tokens": 2, "choices": ["yes", "no"], "logprobs": 0},
+    {"choices": ["yes", "not", "not sure"], "logit_bias": {40: 2}},
     {"choices": ["yes", "not sure"], "rank_choices": True},
 ]
 BEAMS = [{"num_beams": 3}, {"num_beams": 2, "temperature": 1, "top_p": 0.9, "regex": "[a-z]+ [0-9]+", "logprobs": 2}]
@@ -75,7 +76,7 @@ class Copies(TorchFunctionMode):
 
 @pytest.mark.parametrize("copies", [1, 4])
 def test_a_step_waits_for_the_device_once(tiny, copies):
-    engine, plain = tasks_for(tiny, (OPTIONS + BEAMS) * copies), tasks_for(tiny, OPTIONS * copies)
+    engine = tasks_for(tiny, (OPTIONS + BEAMS) * copies)
     engine.append(score_task(engine[0].request, "a text to score", tiny[1], tiny[0].config))
     torch.manual_seed(0)
 
@@ -87,9 +88,7 @@ def test_a_step_waits_for_the_device_once(tiny, copies):
 
     while offers := offers_of(engine):
         assert waits_of(lambda logits: take_step(offers, logits, NO_CACHE), len(offers)) == ["tolist"]
-    while rows := [row for task in plain for row, _ in task.work()]:
-        assert waits_of(lambda logits: extend(rows, logits), len(rows)) == ["tolist"]
-    assert not any(result.error for task in engine + plain for result in task.results())
+    assert not any(result.error for task in engine for result in task.results())
 
 
 @pytest.mark.cpu
