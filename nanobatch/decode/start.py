@@ -7,6 +7,7 @@ from typing import Any
 from nanobatch.decode.beams import Beam, BeamSearch
 from nanobatch.decode.call_formats import toolbox_for
 from nanobatch.decode.callbacks import as_row_processor
+from nanobatch.decode.chat_template import with_turn_end
 from nanobatch.decode.choosing import ChoiceSearch
 from nanobatch.decode.constraints import guide_for
 from nanobatch.decode.prompts import encode_prompt
@@ -56,6 +57,7 @@ def check_batch_size(batch_size: int | None) -> int | None:
 
 def start_task(request: Request, tokenizer: Tokenizer, config: Config) -> Task:
     """Bad input raises nothing here: it gives rows that have failed already."""
+    tokenizer = with_turn_end(tokenizer, request)
     if request.logits_processor is not None:
         request = replace(request, logits_processor=as_row_processor(request.logits_processor))
     try:
