@@ -46,7 +46,8 @@ static void encode_int16(const Linear *linear, float *x, int64_t n, int32_t N, c
     }
     for (int64_t from = 0; from < K; from += INT16_GROUP) {
         float stretch = 1 / steps[from / INT16_GROUP];
-        EACH_PART(i, v, from, MIN(from + INT16_GROUP, K)) store_shorts(codes + i, rounded(load(x + i, LANES) * stretch));
+        EACH_PART(i, v, from, MIN(from + INT16_GROUP, K))
+            store_shorts(codes + i, rounded(load(x + i, LANES) * stretch));
     }
     if (runs_on_amx(INT16, N)) split_for_amx(codes, K);
 }

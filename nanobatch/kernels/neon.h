@@ -47,12 +47,17 @@ INLINE vec add_product(vec sum, vec w, float x) {
 
 typedef float Four;  // bytes, in a type that is loaded straight into a vector register
 
-// The first of each lane's two go to the low half, and the second to the high one.
-INLINE ivec as_pairs(ivec w) { return look_up(w, (ivec){0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a}); }
+// w[0] gets the first input's weights for all eight outputs, and w[1] the second's.
+INLINE void load_pairs(ivec w[2], const void *p) {
+    int16x8x2_t both = vld2q_s16(p);
+    w[0] = (ivec)both.val[0], w[1] = (ivec)both.val[1];
+}
 
-INLINE ivec dot_pairs(ivec sum, ivec w, Four x) {
-    __asm__ volatile("smlal %0.4s, %1.4h, %2.h[0]\n\tsmlal2 %0.4s, %1.8h, %2.h[1]" : "+&w"(sum) : "w"(w), "x"(x));
-    return sum;
+INLINE void dot_pairs(ivec sum[2], const ivec w[2], Four x) {
+    __asm__ volatile("smlal %0.4s, %2.4h, %4.h[0]\n\tsmlal2 %1.4s, %2.8h, %4.h[0]\n\t"
+                     "smlal %0.4s, %3.4h, %4.h[1]\n\tsmlal2 %1.4s, %3.8h, %4.h[1]"
+                     : "+&w"(sum[0]), "+&w"(sum[1])
+                     : "w"(w[0]), "w"(w[1]), "x"(x));
 }
 
 // sdot takes both sides as signed, and w's bytes are below 128.

@@ -10,6 +10,7 @@
 // `sum` lives in registers. A tile is `width` vectors wide.
 #define EACH_ROW UNROLLED for (int32_t r = 0; r < rows; r++)
 #define EACH_VECTOR UNROLLED for (int32_t v = 0; v < width; v++)
+#define EACH_TWO_VECTORS UNROLLED for (int32_t v = 0; v < width; v += 2)
 enum { WIDEST = PANEL / LANES };
 
 // The same pointer, but the compiler cannot tell. Otherwise it works out every address of a loop in advance, and runs
@@ -80,31 +81,43 @@ INLINE void float_tile(int32_t rows, int32_t width, int32_t kind, int64_t column
     EACH_ROW EACH_VECTOR store(t.y + r * t.y_stride + v * LANES, sum[r][v], LANES);
 }
 
-// A lane takes four bytes at a time. For INT16 the panel is (K / 2, PANEL, 2), and K is at most one INT16_GROUP.
-// For INT8 it is (K / 4, PANEL, 4), each a weight plus 64.
-INLINE void integer_tile(int32_t rows, int32_t width, int32_t kind, int64_t column, Product t, Ahead *ahead) {
-    enum { RUN = 32 };  // bytes of a row
-    Rows x = rows_of(t.x, rows, t.x_stride * input_bytes(kind));
+// The panel is (K / 2, PANEL, 2) int16s, and K is at most one INT16_GROUP.
+INLINE void int16_tile(int32_t rows, int32_t width, int64_t column, Product t, Ahead *ahead) {
+    enum { RUN = 8 };
+    Rows x = rows_of(t.x, rows, t.x_stride * 2);
     ivec sum[ROWS][WIDEST], w[WIDEST];
     EACH_ROW EACH_VECTOR sum[r][v] = all_ints(0);
-    if (kind == INT8 && t.add_to_y) EACH_ROW EACH_VECTOR sum[r][v] = load_bits(t.y + r * PANEL + v * LANES);
-    for (const char *at = t.w + column * 4; t.K; t.K -= RUN / input_bytes(kind), advance(&x, rows, RUN)) {
-        prefetch(ahead, RUN * PANEL);
-        UNROLLED for (int32_t k = 0; k < RUN; k += 4, at += PANEL * 4) {
-            EACH_VECTOR w[v] = load_bits(at + v * LANES * 4);
-            if (kind == INT16) EACH_VECTOR w[v] = as_pairs(w[v]);
+    for (const char *at = t.w + column * 4; t.K; t.K -= RUN, advance(&x, rows, RUN * 2)) {
+        prefetch(ahead, RUN * PANEL * 2);
+        UNROLLED for (int32_t k = 0; k < RUN; k += 2, at += PANEL * 4) {
+            EACH_TWO_VECTORS load_pairs(w + v, at + v * LANES * 4);
             EACH_ROW {
-                Four inputs = load_four(row(&x, r) + k);
-                EACH_VECTOR
-                    sum[r][v] = kind == INT16 ? dot_pairs(sum[r][v], w[v], inputs) : dot_bytes(sum[r][v], w[v], inputs);
+                Four inputs = load_four(row(&x, r) + k * 2);
+                EACH_TWO_VECTORS dot_pairs(sum[r] + v, w + v, inputs);
             }
         }
     }
-    EACH_ROW EACH_VECTOR {
-        float *y = t.y + r * PANEL + v * LANES;
-        if (kind == INT16) add_group(y, sum[r][v], t.steps[r * (t.x_stride / GROUP)], t.add_to_y);
-        else store_bits(y, sum[r][v]);
+    EACH_ROW EACH_VECTOR
+        add_group(t.y + r * PANEL + v * LANES, sum[r][v], t.steps[r * (t.x_stride / GROUP)], t.add_to_y);
+}
+
+// The panel is (K / 4, PANEL, 4) bytes, each a weight plus 64.
+INLINE void int8_tile(int32_t rows, int32_t width, int64_t column, Product t, Ahead *ahead) {
+    Rows x = rows_of(t.x, rows, t.x_stride);
+    ivec sum[ROWS][WIDEST], w[WIDEST];
+    EACH_ROW EACH_VECTOR sum[r][v] = all_ints(0);
+    if (t.add_to_y) EACH_ROW EACH_VECTOR sum[r][v] = load_bits(t.y + r * PANEL + v * LANES);
+    for (const char *at = t.w + column * 4; t.K; t.K -= GROUP, advance(&x, rows, GROUP)) {
+        prefetch(ahead, GROUP * PANEL);
+        UNROLLED for (int32_t k = 0; k < GROUP; k += 4, at += PANEL * 4) {
+            EACH_VECTOR w[v] = load_bits(at + v * LANES * 4);
+            EACH_ROW {
+                Four inputs = load_four(row(&x, r) + k);
+                EACH_VECTOR sum[r][v] = dot_bytes(sum[r][v], w[v], inputs);
+            }
+        }
     }
+    EACH_ROW EACH_VECTOR store_bits(t.y + r * PANEL + v * LANES, sum[r][v]);
 }
 
 // For each group the panel has PANEL float16 scales, then (4, PANEL, 4) bytes: inputs 0-15 in their low halves, and
@@ -152,7 +165,8 @@ INLINE void tiles_of(int32_t rows, int32_t kind, Product t, Ahead ahead) {
 #pragma GCC unroll 1
     for (int64_t column = 0; column < PANEL; column += width * LANES, t.y += width * LANES)
         if (kind == INT4) int4_tile(rows, width, column, t, &ahead);
-        else if (kind >= INT16) integer_tile(rows, width, kind, column, t, &ahead);
+        else if (kind == INT8) int8_tile(rows, width, column, t, &ahead);
+        else if (kind == INT16) int16_tile(rows, width, column, t, &ahead);
         else float_tile(rows, width, kind, column, t, &ahead);
 }
 

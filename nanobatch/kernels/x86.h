@@ -83,36 +83,38 @@ INLINE vec add_product(vec sum, vec w, float x) {
 
 typedef int32_t Four;  // bytes: four int8s or two int16s
 
-// Lanes of two int16s each, as `dot_pairs` wants them.
-INLINE ivec as_pairs(ivec w) { return w; }
+// Two vectors of weights, as `dot_pairs` wants them.
+INLINE void load_pairs(ivec w[2], const void *p) {
+    const float *first = p;
+    w[0] = (ivec)V(loadu_ps)(first), w[1] = (ivec)V(loadu_ps)(first + LANES);
+}
 
-// dot_pairs: to each lane's sum, add the products of its two int16s of w with the two of x.
+// dot_pairs: for two vectors, to each lane's sum add the products of its two int16s of w with the two of x.
 // dot_bytes: to each lane's sum, add the products of its four bytes of w, from 0 to 127, with the four of x.
 // dot_small: the same for the small weights of int4, over at most SMALL_RUN inputs. `small_total` then gives the sums.
 #if defined(__AVX512BW__) ? defined(__AVX512VNNI__) : defined(__AVXVNNI__)
 enum { SMALL_RUN = 32 };
 #if defined(__AVX512BW__)
-#define VNNI(name) __asm__(name " %2, %1, %0" : "+v"(sum) : "v"(w), "v"(all_ints(x)))
+#define VNNI(name, sum, w) __asm__(name " %2, %1, %0" : "+v"(sum) : "v"(w), "v"(all_ints(x)))
 #else
-#define VNNI(name) __asm__("%{vex%} " name " %2, %1, %0" : "+x"(sum) : "x"(w), "x"(all_ints(x)))
+#define VNNI(name, sum, w) __asm__("%{vex%} " name " %2, %1, %0" : "+x"(sum) : "x"(w), "x"(all_ints(x)))
 #endif
-INLINE ivec dot_pairs(ivec sum, ivec w, Four x) {
-    VNNI("vpdpwssd");
-    return sum;
+INLINE void dot_pairs(ivec sum[2], const ivec w[2], Four x) {
+    VNNI("vpdpwssd", sum[0], w[0]);
+    VNNI("vpdpwssd", sum[1], w[1]);
 }
 INLINE ivec dot_bytes(ivec sum, ivec w, Four x) {
-    VNNI("vpdpbusd");
+    VNNI("vpdpbusd", sum, w);
     return sum;
 }
 INLINE ivec dot_small(ivec sum, ivec w, Four x) { return dot_bytes(sum, w, x); }
 INLINE ivec small_total(ivec sum) { return sum; }
 #else
-INLINE ivec dot_pairs(ivec sum, ivec w, Four x) {
-    ivec products;
-    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-                     : "+v"(sum), "=&v"(products)
-                     : "v"(w), "v"(all_ints(x)));
-    return sum;
+INLINE void dot_pairs(ivec sum[2], const ivec w[2], Four x) {
+    ivec first, second = all_ints(x);  // the products. On Zen 3 it is faster to make both before adding either
+    __asm__ volatile("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+                     : "+v"(sum[0]), "+v"(sum[1]), "=&v"(first), "+&v"(second)
+                     : "v"(w[0]), "v"(w[1]));
 }
 
 // Without VNNI, products of bytes are added in pairs into 16 bits, which is why an int8 weight has only 7. A second
