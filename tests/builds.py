@@ -93,7 +93,7 @@ def run_in_pieces(model, texts, seed):
     """Each text's logits (T, V) by the engine's runner: in random chunks, beside random others, on random pages."""
     rng, runner = random.Random(seed), Runner(model)
     layout, pages = runner.layout, rng.sample(range(30), 30)
-    layers = [torch.full((30, layout.size * layout.width), torch.nan, dtype=layout.dtype) for _ in layout.devices]
+    layers = [torch.full((30, layout.size * width), torch.nan, dtype=layout.dtype) for width in layout.widths]
     fed, logits = [0] * len(texts), [[] for _ in texts]
     while live := [i for i, text in enumerate(texts) if fed[i] < len(text)]:
         chunks = {}

@@ -12,15 +12,15 @@ from types import SimpleNamespace
 import peft
 import pytest
 import torch
-from builds import built_for, needs_kernels, threads
+from builds import IS_ARM, built_for, needs_kernels, threads
 from scripted import random_prompts
 from tiny import FAMILIES, save_tiny, tiny_reference
 from torch import nn
 from torch.testing import assert_close
 
-import nanobatch.checkpoint.forms as engine_loading
-from nanobatch import generate, generate_batch, load
-from nanobatch.checkpoint import find_checkpoint
+from nanobatch import generate, generate_batch, load, save
+from nanobatch.checkpoint import find_checkpoint, room
+from nanobatch.checkpoint.packed_format import quantised_as
 from nanobatch.checkpoint.weights import Weights
 from nanobatch.engine.runner import Runner
 from nanobatch.kernels.bindings import FLOAT16, FLOAT32
@@ -77,13 +77,28 @@ def test_every_family_gives_the_bits_of_a_trainable_model(tmp_path, family):
 @pytest.mark.parametrize("family", ["gpt2", "gemma3_text"])
 @pytest.mark.parametrize(
     "how",
-    [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"dtype": "float64"}, {"quantize": "int8"}, {"quantize": "int4"}],
+    [{"dtype": name} for name in ("bfloat16", "float16", "float64")] + [{"quantize": f"int{n}"} for n in (16, 8, 4)],
 )
 def test_so_does_every_precision(tmp_path, family, how):
     save_tiny(tmp_path, family)
     trainable, frozen = load(tmp_path, **how), load(tmp_path, trainable=False, **how)
     assert bits(frozen) == bits(trainable)
     assert frozen[0](IDS).dtype == trainable[0](IDS).dtype
+
+
+@pytest.mark.filterwarnings("error")
+def test_auto_means_int16_for_a_16_bit_checkpoint_on_the_kernels_of_an_x86(tmp_path, tiny_folder):
+    def form(folder, **options):
+        return quantised_as(load(folder, quantize="auto", trainable=False, **options)[0])
+
+    half = saved_in(torch.float16, tmp_path / "half")
+    assert form(half) == (None if IS_ARM else "int16")
+    assert form(tiny_folder) is None and form(half, dtype="float32") is None
+    for kind in None, "int8":
+        save(*load(half, quantize=kind, trainable=False), tmp_path / str(kind))
+        assert form(tmp_path / str(kind)) == kind
+    with built_for("pytorch"):
+        assert form(half) is None
 
 
 def test_the_plain_loop_and_hooks_work(tiny_folder):
@@ -147,7 +162,7 @@ def test_a_model_in_memory_is_left_to_its_owner(tiny_folder):
 
 MEASURE = """
 import re, sys
-from library import load
+from nanobatch import load
 
 def memory(kind):
     return 1024 * int(re.search(kind + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
@@ -174,7 +189,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_read(tmp_path, monkeypa
     monkeypatch.setattr(Weights, "read", None)
     with pytest.raises(OSError, match=r"needs 73728\.0 GiB in float32.*trainable=False.*quantize int4"):
         load(tmp_path)
-    monkeypatch.setattr(engine_loading, "free_host_memory", lambda: 2**30)
+    monkeypatch.setattr(room, "free_host_memory", lambda: 2**30)
     with pytest.raises(OSError, match=r"in int8.* try quantize int4, or a smaller model"):
         load(tmp_path, quantize="int8")
 

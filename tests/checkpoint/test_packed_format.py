@@ -21,7 +21,7 @@ from nanobatch.kernels import bindings as kernels
 from nanobatch.kernels.packed import Packed
 
 pytestmark = [pytest.mark.cpu, needs_kernels, pytest.mark.filterwarnings("ignore:quantised weights")]
-KINDS = [None, "int8", "int4"]
+KINDS = [None, "int8", "int4", "int16"]
 # Written when version 1 was made, with the logits that it gave then. Every later release must open it: never renew it.
 VERSION_1 = Path(__file__).parents[1] / "data/packed_v1"
 
@@ -54,7 +54,9 @@ def test_version_1_opens(build):
     assert_close(logits, torch.tensor(json.loads((VERSION_1 / "logits.json").read_text())), atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize(("family", "kind"), list(zip(FAMILIES, itertools.cycle(KINDS))) + [("gpt2", "int4")])
+@pytest.mark.parametrize(
+    ("family", "kind"), list(zip(FAMILIES, itertools.cycle(KINDS))) + [("gpt2", "int4"), ("gpt2", "int16")]
+)
 def test_a_saved_model_gives_the_same_bits_and_is_saved_again_unchanged(tmp_path, family, kind):
     pair = load(saved_in(torch.bfloat16, tmp_path / "in", family), quantize=kind, trainable=False)
     save(*pair, tmp_path / "out")
@@ -89,6 +91,19 @@ def test_a_quantised_one_keeps_its_dtype_and_needs_no_kernels(tiny_folder, tmp_p
         assert_close(load(tmp_path)[0](IDS), pair[0](IDS), atol=0.3, rtol=0)
 
 
+def test_only_int16_needs_version_2_and_a_tied_matrix_is_held_and_saved_once(tmp_path):
+    original = saved_in(torch.bfloat16, tmp_path / "in", "gpt2")
+    for kind, version in ("int8", 1), ("int16", 2):
+        save(*(pair := load(original, quantize=kind, trainable=False)), tmp_path / kind)
+        assert json.loads((tmp_path / kind / "config.json").read_text())["nanobatch"]["format_version"] == version
+    assert "head.panels" not in load_file(tmp_path / "int16/packed.safetensors")
+    for model, _ in pair, load(tmp_path / "int16"):
+        assert model.head.panels is model.embed.panels and model.head.bits == 16
+    assert bits(load(tmp_path / "int16", trainable=True)) == bits(pair)
+    with built_for("pytorch"):
+        assert_close(load(tmp_path / "int16")[0](IDS), pair[0](IDS), atol=0.01, rtol=0)
+
+
 def test_what_cannot_be_done_to_it_is_refused(saved, tmp_path):
     assert "was saved as int4" in refusal(saved, quantize="int8")
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
@@ -98,7 +113,7 @@ def test_what_cannot_be_done_to_it_is_refused(saved, tmp_path):
 
 def test_quantised_weights_never_replace_their_original(tmp_path):
     pair = load(save_tiny(tmp_path), quantize="int4")
-    with pytest.raises(FileExistsError, match="quantised from"):
+    with pytest.raises(FileExistsError, match="original"):
         save(*pair, tmp_path)
     assert (tmp_path / "model.safetensors").exists()
 
@@ -141,7 +156,7 @@ def test_tensors_that_do_not_fit_are_refused_though_their_checksums_hold(saved, 
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"nanobatch": {"format_version": 2}, "model_type": "new"}, "config.json is of format version 2"),
+        ({"nanobatch": {"format_version": 3}, "model_type": "new"}, "config.json is of format version 3"),
         ({"nanobatch": {"format_version": "1", "dtype": "float32"}}, "config.json has no valid format_version"),
         ({"nanobatch": []}, "config.json has no valid format_version"),
         ({"nanobatch": None}, "packed.safetensors"),
@@ -174,7 +189,7 @@ def test_wherever_a_save_dies_the_folder_has_one_whole_model(tmp_path, monkeypat
     with monkeypatch.context() as patch:
         for name in "fsync", "replace", "unlink", "rmdir":
             patch.setattr(os, name, after_a_copy(getattr(os, name)))
-        save(*new, folder)
+        save(*new, folder, overwrite=True)
     found = [[identity(old), identity(new)].index(identity(load(copy))) for copy in copies]
     assert found == sorted(found) and min(found.count(0), found.count(1)) > 3
     assert not any(path.name.startswith(("model", ".")) for path in folder.iterdir())

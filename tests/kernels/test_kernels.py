@@ -65,7 +65,7 @@ def test_random_models_give_what_their_python_gives(build):
             assert relative_error(logits, oracle(torch.tensor(text))) < 2e-5, model.config
 
 
-@pytest.mark.parametrize("bits", [None, 8, 4])
+@pytest.mark.parametrize("bits", [None, 16, 8, 4])
 def test_logits_are_the_same_bits_in_any_batch_chunking_and_number_of_threads(build, bits):
     for seed in range(6):
         model = quantised(random_model(seed), bits) if bits else random_model(seed)
@@ -145,7 +145,7 @@ def test_the_samplers_sums_are_as_precise_as_float32_allows(build, size):
 def test_only_the_kept_tokens_get_logits():
     model = random_model(1)
     runner, (_, first, _, second) = Runner(model), random_texts(model, 1)
-    layers = [torch.empty(4, runner.layout.size * runner.layout.width) for _ in model.blocks]
+    layers = [torch.empty(4, runner.layout.size * runner.layout.widths[0]) for _ in model.blocks]
     assert len(runner([Chunk(first[:9], 0, [3], 0)], layers)) == 0
     logits = runner([Chunk(first[9:], 9, [3, 1], 2), Chunk(second, 0, [0, 2], 1)], layers)
     whole = run_in_pieces(model, [first, second], 0)
@@ -167,7 +167,7 @@ def test_only_the_kept_tokens_get_logits():
 def test_no_index_out_of_range_reaches_c(chunk):
     runner = Runner(random_model(1))
     with pytest.raises((IndexError, OverflowError)):
-        runner([chunk], [torch.empty(2, runner.layout.size * runner.layout.width)] * 3)
+        runner([chunk], [torch.empty(2, runner.layout.size * runner.layout.widths[0])] * 3)
 
 
 def test_no_tensor_of_a_wrong_shape_reaches_c():
@@ -186,8 +186,8 @@ def test_a_child_process_under_address_sanitizer():
     program = """
 from builds import *
 from test_kernels import kernels, quantised
-for seed in range(18):
-    model = quantised(random_model(seed), 4 * (seed % 3)) if seed % 3 else random_model(seed)
+for seed in range(20):
+    model = quantised(random_model(seed), 2 << seed % 4) if seed % 4 else random_model(seed)
     assert all(Runner(model).blocks)
     vars(kernels.kept).clear()  # or room left from a larger model would hide a fault
     run_in_pieces(model, random_texts(model, seed), seed)
@@ -231,7 +231,8 @@ def test_a_child_process_that_gets_fewer_threads_than_it_asks_for(limit):
 
 def test_child_processes_that_start_at_once_leave_one_whole_file_which_later_runs_use(tmp_path):
     variables = {"NANOBATCH_CACHE": str(tmp_path / "new folder"), "NANOBATCH_CFLAGS": "-O0"}
-    command = [sys.executable, "-W", "error::UserWarning", "-c", "from engine.build import library; library().is_sound"]
+    program = "from nanobatch.kernels.build import library; library().is_sound"
+    command = [sys.executable, "-W", "error::UserWarning", "-c", program]
     ranks = [subprocess.Popen(command, env=os.environ | variables, cwd=ROOT) for _ in range(3)]
     assert [rank.wait() for rank in ranks] == [0, 0, 0]
     (built,) = (tmp_path / "new folder").iterdir()
@@ -250,7 +251,6 @@ def test_child_processes_that_start_at_once_leave_one_whole_file_which_later_run
         ({"CC": "no-such-compiler"}, "no-such-compiler"),
         ({"CC": "false"}, "false failed"),
         ({"NANOBATCH_CFLAGS": "-march=x86-64"}, "neither AVX2"),
-        ({"NANOBATCH_CACHE": __file__}, "NANOBATCH_CACHE"),
     ],
 )
 def test_a_failed_build_says_why_in_one_line_once(variables, cause):

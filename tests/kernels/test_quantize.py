@@ -17,6 +17,7 @@ from nanobatch.engine.runner import Runner
 from nanobatch.kernels.quantize import QuantizedLinear, quantize
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GSM8K = Path(__file__).parents[2] / "bench/gsm8k.json"
 
 
 @pytest.fixture(params=["native", "pytorch"])
@@ -62,11 +63,18 @@ def test_a_head_is_close_although_its_rows_have_much_in_common(build, bias):
     ],
 )
 def test_perplexity_is_kept(request, fixture, name, kind, ratio):
-    text = (Path(__file__).parents[2] / "bench/gsm8k.json").read_text(encoding="utf-8")
-    text = "\n\n".join(json.loads(text)["questions"][-12:])
+    text = "\n\n".join(json.loads(GSM8K.read_bytes())["questions"][-12:])
     pairs = request.getfixturevalue(fixture), load(name, device="cpu", quantize=kind)
     exact, ours = (torch.tensor(score(*pair, "Notes:\n", text, chat=False)).mean() for pair in pairs)
     assert math.exp(exact - ours) < ratio
+
+
+@pytest.mark.parametrize(("name", "within"), [(SMOLLM, 0.002), ("EleutherAI/pythia-70m", 0.006)])
+def test_int16_hardly_changes_a_logprob(name, within):
+    text = "\n\n".join(json.loads(GSM8K.read_bytes())["questions"][-3:])
+    pairs = (load(name, device="cpu", quantize=kind, trainable=False) for kind in (None, "int16"))
+    exact, ours = (torch.tensor(score(*pair, "Notes:\n", text, chat=False)) for pair in pairs)
+    assert 0 < (exact - ours).abs().mean() < within
 
 
 def test_int4_takes_under_5_bits_a_weight_and_is_the_same_model_on_any_number_of_threads(smollm):
@@ -89,7 +97,7 @@ def test_a_quantised_models_cache_is_half_the_size_and_gives_the_same_logprobs(t
 
 
 @pytest.mark.filterwarnings("ignore:quantised weights")
-@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("kind", ["int16", "int8", "int4"])
 def test_quantised_models_run_in_both_loops(build, tiny_folder, kind):
     pair, prompts = load(tiny_folder, device="cpu", quantize=kind), random_prompts([3, 40, 9])
     plain = generate_batch(*pair, prompts, max_new_tokens=3, logprobs=0)

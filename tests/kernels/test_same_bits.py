@@ -22,6 +22,7 @@ pytestmark = [needs_kernels, pytest.mark.cpu]
 
 DIGESTS = {
     "float": "769ed13ac8cbf741",
+    "int16": "7741566347560ffa",
     "int8": "b103f821bae5a65e",
     "int4": "a4398f07211d6ecc",
     "gelu": "5373761152294ab8",
@@ -55,7 +56,7 @@ def digest(data):
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def save_llama(folder, C=72, hidden=150):
+def save_llama(folder, hidden, C=72):
     shapes = {"model.embed_tokens": (VOCAB_SIZE, C), "model.norm": (C,), "lm_head": (VOCAB_SIZE, C)}
     block = {"input_layernorm": (C,), "post_attention_layernorm": (C,)}
     block |= {f"self_attn.{name}_proj": (C if name in "qo" else C // 2, C) for name in "qkvo"}
@@ -71,9 +72,11 @@ def save_llama(folder, C=72, hidden=150):
 
 
 @pytest.mark.filterwarnings("ignore:some constrained rows")
-@pytest.mark.parametrize(("quantize", "trainable"), [(None, True), (None, False), ("int8", False), ("int4", False)])
+@pytest.mark.parametrize(
+    ("quantize", "trainable"), [(None, True), *((q, False) for q in (None, "int16", "int8", "int4"))]
+)
 def test_results(tmp_path, quantize, trainable):
-    save_llama(tmp_path)
+    save_llama(tmp_path, hidden=300 if quantize == "int16" else 150)  # more than one of its groups
     model, tokenizer = load(tmp_path, device="cpu", quantize=quantize, trainable=trainable)
     results = generate(model, tokenizer, ROWS, max_new_tokens=12, logprobs=0)
     assert all(result.token_ids and not result.error for result in results)
