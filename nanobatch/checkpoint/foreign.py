@@ -1,4 +1,4 @@
-"""A checkpoint of a family that model.py lacks, read by transformers. bridge.py then runs it."""
+"""A checkpoint of a family that model.py lacks, read by transformers. bridge.py or own_cache.py then runs it."""
 
 import warnings
 from collections.abc import Iterator
@@ -13,9 +13,15 @@ from nanobatch.checkpoint.adapter import Adapter
 from nanobatch.checkpoint.bridge import Bridged, Refusal
 from nanobatch.checkpoint.devices import DTYPES, native_dtype
 from nanobatch.checkpoint.files import gist, quantised_ways, read_json, standard_name, weight_files
+from nanobatch.checkpoint.foreign_packing import PackedWeight, pack_weights, stored_in, unpacked_state
 from nanobatch.checkpoint.probe import bridge, check_kind, refused
-from nanobatch.checkpoint.weights import MISMATCH
+from nanobatch.checkpoint.weights import MISMATCH, Weights
+from nanobatch.kernels.build import library
+from nanobatch.kernels.quantize import int16_is_faster
 from nanobatch.model import Unsupported
+from nanobatch.warn import warn
+
+ROUNDING = {None: 0.0, 16: 2**-12, 8: 2**-7, 4: 2**-7}  # bits of a weight -> how coarsely a layer's inputs are rounded
 
 
 def foreign_config(folder: Path, reason: Unsupported) -> Any:
@@ -33,26 +39,73 @@ def foreign_config(folder: Path, reason: Unsupported) -> Any:
     with one_line_errors(lacking):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     try:
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise Refusal("is no causal language model")
-        check_kind(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)
+        check_kind(model_class(config), config)
     except Refusal as cause:
         raise refused(config.model_type, cause) from None
     return config
 
 
-def read_foreign(
-    folder: Path, config: Any, adapter: Adapter | None, device: torch.device, dtype: torch.dtype | None
-) -> Bridged:
-    from transformers import AutoModelForCausalLM
+def model_class(config: Any) -> Any:
+    """Some text models come only beside a vision tower."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-    weight_files(folder)  # says so if they are missing
+    for classes in MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        if type(config) in classes:
+            return classes[type(config)]
+    raise Refusal("is no causal language model")
+
+
+def read_foreign(
+    folder: Path,
+    config: Any,
+    adapter: Adapter | None,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    quantize: str | None,
+    trainable: bool | None,
+) -> Bridged:
+    has_kernels = device.type == "cpu" and dtype != torch.float64 and library() is not None
+    if quantize == "auto":
+        quantize = "int16" if has_kernels and dtype is None and int16_is_faster() and is_16_bit(folder) else None
+    if quantize and not has_kernels:
+        warn("quantised weights are fast only on the CPU's kernels; here they save memory, but are many times slower")
     if dtype is None:
         dtype = config.dtype if device.type != "cpu" and config.dtype in DTYPES.values() else torch.float32
         dtype = native_dtype(dtype, device, config.model_type)
+    bits = None if quantize is None else int(quantize.removeprefix("int"))
+    packs_floats = trainable is False and has_kernels
+
+    hf = from_pretrained(folder, config, dtype, is_mapped=bool(bits or packs_floats))
+    if adapter is not None and not getattr(hf, "peft_config", None):  # it applies one beside the weights by itself
+        merge(adapter, hf, dtype)
+    if bits or packs_floats:
+        pack_weights(hf, dtype, bits, packs_floats)
+    return bridge(hf.to(device), ROUNDING[bits]).eval().requires_grad_(trainable is not False)
+
+
+def is_16_bit(folder: Path) -> bool:
+    """By a matrix, as config.json may name no dtype, or the one that the model was trained in."""
+    weights = Weights(folder)
+    return next((tensor.itemsize for tensor in map(weights.read, weights.places) if tensor.dim() == 2), 0) == 2
+
+
+def from_pretrained(folder: Path, config: Any, dtype: torch.dtype, is_mapped: bool) -> Any:
+    """is_mapped: leave the matrices in their files, and in the dtype that they have there."""
+    from transformers import GenerationConfig
+
+    files, kind = weight_files(folder), model_class(config)
+    if kind.config_class is config.sub_configs.get("text_config"):  # it leaves the vision tower out
+        config = config.get_text_config()
+    options: dict[str, Any] = {"config": config, "dtype": dtype, "trust_remote_code": False}
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # the default leaves the cap out
     with one_line_errors(f"cannot read {folder}"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True
+        if is_mapped := is_mapped and all(path.suffix == ".safetensors" for path in files):
+            options["state_dict"] = {name: stored for path in files for name, stored in stored_in(path).items()}
+            if (folder / "generation_config.json").is_file():
+                options["generation_config"] = GenerationConfig.from_pretrained(folder)
+        loaded: Any = kind.from_pretrained(
+            None if is_mapped else folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     hf, notes = loaded
     # transformers fills such gaps with random numbers, and goes on.
@@ -61,13 +114,11 @@ def read_foreign(
             raise ValueError(f"{folder} {problem} {min(notes[key])}; {MISMATCH}")
     if unused := notes["unexpected_keys"]:
         warnings.warn(f"{folder} has weights that the model does not use, such as {min(unused)}", stacklevel=2)
-    if adapter is not None and not getattr(hf, "peft_config", None):  # it applies one beside the weights by itself
-        merge(adapter, hf)
-    return bridge(hf.to(device)).eval()
+    return hf
 
 
 @torch.no_grad()
-def merge(adapter: Adapter, hf: Any) -> None:
+def merge(adapter: Adapter, hf: Any, dtype: torch.dtype) -> None:
     names = {module: standard_name(name) for name, module in hf.named_modules()}
     embed, head = hf.get_input_embeddings(), hf.get_output_embeddings()
     adapter.check_fits({standard_name(name) for name, _ in hf.named_parameters(remove_duplicate=False)})
@@ -81,8 +132,15 @@ def merge(adapter: Adapter, hf: Any) -> None:
                 new = adapter.merged(name, old, transposed=type(module).__name__ == "Conv1D")
                 if new.shape != old.shape:
                     raise ValueError(f"the adapter {adapter.folder} has another shape for {name}; {MISMATCH}")
-                setattr(module, kind, nn.Parameter(new.to(old.dtype).contiguous()))  # a new one, which unties the head
+                setattr(module, kind, nn.Parameter(new.to(dtype).contiguous()))  # a new one, which unties the head
     hf.config.tie_word_embeddings = hf.get_input_embeddings().weight is hf.get_output_embeddings().weight
+
+
+def write_foreign(model: Bridged, folder: Path) -> None:
+    """Of a PEFT model, this writes the adapter."""
+    is_packed = any(isinstance(module, PackedWeight) for module in model.modules())
+    options = {"state_dict": unpacked_state(model.hf)} if is_packed else {}
+    getattr(model.live, "save_pretrained", model.hf.save_pretrained)(str(folder), **options)
 
 
 def foreign_tokenizer(name: str | Path, revision: str | None) -> Any:

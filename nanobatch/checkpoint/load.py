@@ -12,12 +12,14 @@ from torch import nn
 from nanobatch.checkpoint.adapter import Adapter
 from nanobatch.checkpoint.bridge import Bridged
 from nanobatch.checkpoint.devices import parse_devices, parse_dtype
-from nanobatch.checkpoint.files import TEMPLATES, read_json
+from nanobatch.checkpoint.files import TEMPLATES, holds, read_json
 from nanobatch.checkpoint.foreign import foreign_config, foreign_tokenizer, read_foreign
 from nanobatch.checkpoint.forms import read_for_engine
-from nanobatch.checkpoint.hub import TOKENIZER_FILES, find_checkpoint, holds
+from nanobatch.checkpoint.hub import TOKENIZER_FILES, find_checkpoint
 from nanobatch.checkpoint.probe import bridge
 from nanobatch.checkpoint.reader import locate, reading
+from nanobatch.checkpoint.replacing import kept_whole
+from nanobatch.checkpoint.saving import note_origin
 from nanobatch.model import Json, Transformer, Unsupported
 from nanobatch.tokenizer import Tokenizer, load_tokenizer
 from nanobatch.warn import warn
@@ -37,8 +39,8 @@ def load(
 ) -> tuple[Transformer, Tokenizer]:
     """A model and its tokenizer, from a Hugging Face name, a folder, or a transformers model that is in memory.
 
-    quantize: "int8" or "int4". revision: a branch, tag or commit on the Hub. adapter: a PEFT LoRA, which is merged.
-    tokenizer: one to use in place of the model's own. quiet: no progress bar.
+    quantize: "int16", "int8" or "int4". revision: a branch, tag or commit on the Hub.
+    adapter: a PEFT LoRA, which is merged. tokenizer: one to use in place of the model's own. quiet: no progress bar.
     trainable: False freezes the weights, and on a CPU holds them once, packed for its kernels. By default a model is
     trainable unless it was saved packed. `save(model, tokenizer, folder)` is the way back.
     """
@@ -48,6 +50,7 @@ def load(
         raise ValueError(f"trainable must be True or False, not {trainable!r}")
     dtype = None if dtype is None else parse_dtype(dtype)
     if isinstance(name, nn.Module):
+        quantize = None if quantize == "auto" else quantize
         for option, value in {"quantize": quantize, "revision": revision, "adapter": adapter}.items():
             if value is not None:
                 raise ValueError(f"a model in memory is used as it is, so it cannot take {option}; load it by name")
@@ -56,22 +59,23 @@ def load(
         raise ValueError(f"cannot load a {type(name).__name__}; give a Hub name, a folder or a transformers model")
 
     devices = parse_devices(device)
-    folder, lora = locate(name, revision, adapter)
+    with kept_whole(adapter if isinstance(adapter, str | Path) else name):  # a save to the folder waits
+        folder, lora = locate(name, revision, adapter)
     model: nn.Module
-    try:
-        with reading(devices):
+    with kept_whole(folder), reading(devices):
+        try:
             model = read_for_engine(folder, lora, devices, dtype, quantize, trainable, quiet)
-    except Unsupported as reason:
-        config = foreign_config(folder, reason)
-        if quantize is not None or len(devices) > 1:
-            asked = "several devices" if quantize is None else "quantize"
-            raise ValueError(f"{name} runs on transformers' modules, which cannot take {asked}; leave it out") from None
-        with reading(devices):
-            model = read_foreign(folder, config, lora, devices[0], dtype).requires_grad_(trainable is not False)
-        warn(f"model.py lacks this {config.model_type} model, so it runs on transformers' own modules")
-        if tokenizer is None and not (folder / "tokenizer.json").is_file():
-            tokenizer = foreign_tokenizer(name, revision)
-    return cast(Transformer, model), find_tokenizer(tokenizer, folder, lora)
+        except Unsupported as reason:
+            config = foreign_config(folder, reason)
+            if len(devices) > 1:
+                raise ValueError(f"{name} runs on transformers' modules, which cannot take several devices") from None
+            model = read_foreign(folder, config, lora, devices[0], dtype, quantize, trainable)
+            warn(f"model.py lacks this {config.model_type} model, so it runs on transformers' own modules")
+            if tokenizer is None and not (folder / "tokenizer.json").is_file():
+                tokenizer = foreign_tokenizer(name, revision)
+        vars(model)["is_frozen"] = trainable is False  # so the engine need not watch its weights for changes
+        note_origin(model, folder, has_adapter=lora is not None)
+        return cast(Transformer, model), find_tokenizer(tokenizer, folder, lora)
 
 
 def way_of(model: nn.Module) -> str:

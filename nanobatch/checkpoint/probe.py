@@ -1,32 +1,40 @@
-"""Whether a transformers model can run over our KV cache. One that cannot is refused by name, never run wrongly.
+"""Which way a transformers model can run here. One that can run in neither is refused by name, never run wrongly.
 
-check_kind  what its class and its config give away
-survey      one run that notes what each layer asks of attention
-probe       its own forward against ours, fed in padded steps; and whether anything but attention mixes tokens
+over our KV cache     `survey` notes what each layer asks of attention. `probe` holds ours, fed in padded steps, to the
+                      model's own forward, and sees whether anything but attention mixes tokens
+over its own cache    `steps_differ_by` holds each manner of batching to its own forward, until one is right
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise, product
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanobatch.checkpoint.bridge import Bridged, Refusal, for_inference, run, unwrapped
+from nanobatch.checkpoint.bridge import Bridged, Refusal, for_inference, run, unwrapped, with_forwards
 from nanobatch.checkpoint.devices import MODEL_LOCK, OLD_MPS, is_unsupported_mps
 from nanobatch.checkpoint.files import gist
+from nanobatch.checkpoint.own_cache import OwnCache, tensors_in
+from nanobatch.kernels.memory import is_out_of_memory
 from nanobatch.kvcache import KVCache
 from nanobatch.model import Config, attend_causal
 
 # Arguments of transformers' attention functions that leave the result alone, or that the mask says again.
 HARMLESS = {"position_ids", "cache_position", "use_cache", "sliding_window", "is_causal", "return_dict"}
-HARMLESS |= {"output_router_logits", "output_hidden_states"}
-CAUSES = {"softcap": "soft-caps its attention scores", "s_aux": "has attention sinks"}
+HARMLESS |= {"output_router_logits", "output_hidden_states", "scaling"}
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# Five rows' lengths after each step: prefill, decode, three tokens at once, and decode once the longest row has left.
+STEPS = [(0, 0, 0, 0, 0), (9, 1, 3, 3, 3), (10, 2, 4, 4, 4), (13, 5, 7, 7, 7), (13, 6, 8, 8, 8)]
 
 
 @torch.no_grad()
-def bridge(live: nn.Module) -> Bridged:
+def bridge(live: nn.Module, rounding: float = 0.0) -> Bridged:
+    """rounding: how coarse its arithmetic is, if it is quantised."""
     hf = unwrapped(live)
     try:
         check_kind(type(hf), hf.config)
@@ -34,16 +42,25 @@ def bridge(live: nn.Module) -> Bridged:
         if is_unsupported_mps(hf.device):
             raise Refusal(f"is on MPS rather than on the CPU, and {OLD_MPS}")
         with MODEL_LOCK:
-            config, rounding = survey(hf)
-            model = Bridged(live, config)
-            probe(model, precision=max(rounding, 1e-4))
+            with may_fail():
+                return over_our_cache(live, rounding)
+            return over_its_own_cache(live, rounding)
     except Refusal as cause:
         raise refused(hf.config.model_type, cause) from None
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # a model may fail in any way on an attention that it did not foresee
-        raise refused(hf.config.model_type, f"fails with another attention than its own ({gist(error)})") from error
-    return model
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise refused(hf.config.model_type, f"fails on a few tokens of text ({gist(error)})") from error
+
+
+@contextmanager
+def may_fail() -> Iterator[None]:
+    """A model may fail in any way on what it did not foresee. Then the next way is tried."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
 
 
 def refused(model_type: str, cause: object) -> ValueError:
@@ -52,18 +69,8 @@ def refused(model_type: str, cause: object) -> ValueError:
 
 def check_kind(kind: Any, config: Any) -> None:
     """What the class and the config give away, before any weights are at hand."""
-    text = config.get_text_config()
     if config.is_encoder_decoder or not kind.can_generate():
         raise Refusal(f"is a {kind.__name__} and no causal language model, such as AutoModelForCausalLM gives")
-    if getattr(text, "attn_logit_softcapping", None):
-        raise Refusal(CAUSES["softcap"])
-    if getattr(text, "alibi", None) or config.model_type in ("bloom", "mpt"):
-        raise Refusal("has ALiBi positions")
-    kinds = set(getattr(text, "layer_types", None) or [])
-    if others := kinds - {"full_attention", "sliding_attention", "attention"}:
-        raise Refusal(f"has recurrent or other layers that are no plain attention ({', '.join(sorted(others))})")
-    if not kinds and getattr(kind, "_is_stateful", False):
-        raise Refusal("has recurrent layers")
 
 
 def check_wrapper(live: nn.Module) -> None:
@@ -74,7 +81,8 @@ def check_wrapper(live: nn.Module) -> None:
 
 def context_length(config: Any) -> int:
     text = config.get_text_config()
-    length = getattr(text, "max_position_embeddings", None) or 2048
+    names = "max_position_embeddings", "max_seq_len", "max_target_positions"
+    length = next(filter(None, (getattr(text, name, None) for name in names)), 2**17)  # Mamba and BLOOM name no limit
     rope = getattr(text, "rope_parameters", None) or {}
     for part in [part for part in rope.values() if isinstance(part, dict)] or [rope]:
         if part.get("rope_type") == "longrope":  # beyond it, the angles depend on the longest row of the batch
@@ -82,6 +90,20 @@ def context_length(config: Any) -> int:
         if part.get("rope_type") == "yarn" and part.get("factor"):
             length = max(length, part["factor"] * part["original_max_position_embeddings"])
     return int(length)
+
+
+# ------------------------------------------------------------------------------------------------- over our KV cache
+
+
+def over_our_cache(live: nn.Module, rounding: float) -> Bridged:
+    hf = unwrapped(live)
+    kinds = set(getattr(hf.config.get_text_config(), "layer_types", None) or [])
+    if kinds - {"full_attention", "sliding_attention", "attention"}:
+        raise Refusal("has recurrent or other layers that are no plain attention")
+    config, own_rounding = survey(hf)
+    model = Bridged(live, config)
+    probe(model, precision=max(rounding, own_rounding, 1e-4))
+    return model
 
 
 def last_rows_of_mask(mask_function: Callable[..., Tensor], config: Any, **_: Any) -> Tensor:
@@ -102,8 +124,8 @@ def survey(hf: Any) -> tuple[Config, float]:
     def attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
         for option, value in options.items():
             is_off = value is None or (not isinstance(value, Tensor) and not value)
-            if not (is_off or option in HARMLESS or option == "scaling"):
-                raise Refusal(CAUSES.get(option, f"gives its attention the argument {option}"))
+            if not (is_off or option in HARMLESS):
+                raise Refusal(f"gives its attention the argument {option}")  # such as a soft cap, or sinks
         if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.dim() != 2:
             raise Refusal("makes an attention mask of its own")
         keys, seen = torch.arange(mask.shape[1], device=mask.device), int(mask[1].sum())
@@ -118,10 +140,8 @@ def survey(hf: Any) -> tuple[Config, float]:
     ids = torch.zeros(1, 3, dtype=torch.long, device=hf.get_input_embeddings().weight.device)
     logits = run(hf, "nanobatch_survey", attention, ids, attention_mask=torch.ones_like(ids))
     text = hf.config.get_text_config()
-    if not shapes:
-        raise Refusal("has no attention that transformers lets others replace")
     if len(shapes) < text.num_hidden_layers:
-        raise Refusal("has recurrent or other layers that are no plain attention")
+        raise Refusal("has layers without an attention that transformers lets others replace")
     if len(set(shapes)) > 1 or shapes[0][2] != shapes[0][3] or len(set(windows) - {None}) > 1:
         raise Refusal("has heads or windows of several sizes")
     config = Config(
@@ -133,6 +153,7 @@ def survey(hf: Any) -> tuple[Config, float]:
         n_kv_heads=shapes[0][1],
         head_dim=shapes[0][2],
         mlp_width=0,  # what lies outside attention is transformers' business
+        qkv_bias=any(name.endswith("bias") for name, _ in hf.named_parameters()),  # it may have one: see the runner
         window=next(filter(None, windows), None),
         windowed_layers=tuple(layer for layer, window in enumerate(windows) if window),
     )
@@ -147,8 +168,6 @@ def probe(model: Bridged, precision: float) -> None:
     positions = torch.arange(T, device=device)
     forward = partial(model.live, input_ids=ids[None], use_cache=False, return_dict=True)
     own = for_inference(model.live, None, forward).logits[0].to(device)
-    if not own.isfinite().all():
-        raise Refusal(f"gives logits that are not finite in {model.hf.dtype}")
 
     cache, steps = KVCache(), []
     for step in positions.tensor_split([T // 3, T - 2, T - 1]):  # a prefill in two chunks and two decodes
@@ -160,10 +179,7 @@ def probe(model: Bridged, precision: float) -> None:
         return attend_causal(positions, layer, q, k, v, window)
 
     # How far may rounding alone move the logits? That differs a thousandfold between models, so it is measured.
-    own, stepped, plain, noisy = (
-        logits.float() - logits.float().mean(-1, keepdim=True)
-        for logits in (own, torch.cat(steps), model(ids), model(ids, positions, perturbed))
-    )
+    own, stepped, plain, noisy = map(centred, (own, torch.cat(steps), model(ids), model(ids, positions, perturbed)))
     is_close = distance(stepped, own) <= 4 * (precision + distance(noisy, plain))
     if not is_close or not order_moves_by(model, ids) <= 8 * precision:
         raise Refusal("gives other logits over a KV cache than by itself, as recurrent layers and ALiBi do")
@@ -190,7 +206,68 @@ def order_moves_by(model: Bridged, ids: Tensor) -> float:
     return max(distance(backward.flip(0), forward), *moves)
 
 
-def distance(a: Tensor, b: Tensor) -> float:
+def distance(a: Tensor, b: Tensor, quantile: float = 0.5) -> float:
     """Relative, and of the typical token, as rounding may send the odd one to another expert. Each is (T, ...)."""
     a, b = a.flatten(1).float(), b.flatten(1).float()
-    return float(((a - b).norm(dim=1) / b.norm(dim=1).clamp(min=1e-20)).cpu().quantile(0.5))
+    return float(((a - b).norm(dim=1) / b.norm(dim=1).clamp(min=1e-20)).cpu().quantile(quantile))
+
+
+def centred(logits: Tensor) -> Tensor:
+    return logits.float() - logits.float().mean(-1, keepdim=True)
+
+
+# ------------------------------------------------------------------------------------------------ over its own cache
+
+
+def over_its_own_cache(live: nn.Module, rounding: float) -> OwnCache:
+    hf = unwrapped(live)
+    text, embedding = hf.config.get_text_config(), hf.get_input_embeddings()
+    device, generator = embedding.weight.device, torch.Generator().manual_seed(0)
+    shape = len(STEPS[-1]), max(STEPS[-1])
+    ids = torch.randint(min(embedding.weight.shape[0], 5000), shape, generator=generator, device="cpu").to(device)
+    one, two = (for_inference(live, None, partial(live, input_ids=ids[:1, :n], use_cache=True)) for n in (1, 9))
+    cache_name = next((name for name in CACHE_NAMES if one.get(name) is not None), None)
+    n_layers = getattr(text, "num_hidden_layers", 1)
+    config = Config(one.logits.shape[-1], context_length(text), embedding.weight.shape[1], n_layers, 1, 1, 1, 0)
+    model = OwnCache(live, config, cache_name)
+    small, large = (sum(tensor.nbytes for tensor in tensors_in(output.get(cache_name))) for output in (one, two))
+    model.token_bytes = (large - small) // 8
+    model.state_bytes = small
+
+    own = centred(model(ids))  # (rows, T, V)
+    if not own.isfinite().all():
+        raise Refusal(f"gives logits that are not finite in {hf.dtype}")
+    precision = max(rounding, torch.finfo(hf.dtype).eps, 1e-5 if device.type == "cpu" else 1e-3)
+
+    def perturbed(embed: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
+        nonlocal precision
+        if torch.is_autocast_enabled(device.type):  # which may be so only within its forward
+            precision = max(precision, torch.finfo(torch.get_autocast_dtype(device.type)).eps)
+        x = embed(*arguments, **options)
+        return x + x * precision * torch.randn(x.shape, generator=generator, device="cpu").to(x)
+
+    noisy = centred(with_forwards({embedding: partial(perturbed, embedding.forward)}, partial(model, ids)))
+    quantile = 1.0 if precision <= 1e-5 else 0.5
+    allowed = 4 * (precision + distance(noisy.flatten(0, 1), own.flatten(0, 1), quantile))
+    # Past floor_scale, Llama 4 scales its queries by their column in the cache, padding and all. No probe is so long.
+    longest = getattr(text, "floor_scale", config.context_length + 1)
+    for model.batches, model.pads_below, model.continues in product((True, False), (longest, 0), (True, False)):
+        with may_fail():
+            if steps_differ_by(model, ids, own, quantile) <= allowed:
+                return model
+    if distance(centred(model(ids[:, :3])).flatten(0, 1), own[:, :3].flatten(0, 1), quantile) > allowed:
+        raise Refusal("is not causal: a token's logits depend on the tokens after it")
+    raise Refusal("gives other logits over its own cache than without one")
+
+
+def steps_differ_by(model: OwnCache, ids: Tensor, own: Tensor, quantile: float) -> float:
+    """How far the worst of STEPS is from the model's own logits."""
+    states: list[dict[str, Any]] = [{} for _ in ids]
+    distances = []
+    for starts, ends in pairwise(STEPS):
+        spans = [(row, start, end) for row, (start, end) in enumerate(zip(starts, ends, strict=True)) if start < end]
+        chunk: Any = partial(SimpleNamespace, hooked=None, owns_state=False)
+        chunks = [chunk(ids=ids[row, a:b].tolist(), start=a, n_logits=b - a, state=states[row]) for row, a, b in spans]
+        expected = torch.cat([own[row, a:b] for row, a, b in spans])
+        distances.append(distance(centred(model.run_chunks(chunks)), expected, quantile))
+    return float(torch.tensor(distances, device="cpu").max())  # unlike max(), this keeps a NaN

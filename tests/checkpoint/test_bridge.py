@@ -16,6 +16,7 @@ from tiny import CHAT_TEMPLATE, DEVICE, save_tiny, tiny_reference
 from torch.testing import assert_close
 
 from nanobatch import Engine, generate, generate_batch, load, save, score
+from nanobatch.checkpoint.load import way_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:model.py lacks")
 WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -74,6 +75,7 @@ def tokens(model, tokenizer, loop=generate, **options):
 def test_both_loops_write_what_transformers_writes(tiny, family):
     live = tiny_reference(family, **BRIDGED[family]).to(DEVICE)
     model, tokenizer = load(live, tokenizer=tiny[1])
+    assert way_of(model) == "bridged"
     with torch.no_grad():
         assert_close(model(IDS), live(IDS).logits, atol=1e-4, rtol=1e-4)
     assert_same_greedy_tokens(model, tokenizer, live, PROMPTS, 8)
@@ -236,23 +238,9 @@ def test_nor_is_mixed_precision(tiny, family, loop, where):
 # -------------------------------------------------------------------------------------------------------- refusals
 
 
-@pytest.mark.parametrize(
-    ("family", "options", "cause"),
-    [
-        ("gemma2", {"head_dim": 16}, "soft-caps"),
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "sinks"),
-        ("bloom", {}, "ALiBi"),
-        ("falcon", {"alibi": True}, "ALiBi"),
-        ("mamba", {}, "recurrent"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent"),
-        ("openai-gpt", {}, "no attention that transformers lets others replace"),
-        ("bert", {}, "neither causal"),
-    ],
-)
-def test_other_maths_is_refused_by_name(tmp_path, tiny, family, options, cause):
-    for model in save_tiny(tmp_path, family, **options), tiny_reference(family, **options):
-        said = refusal(model, tokenizer=tiny[1])
-        assert family in said and cause in said
+def test_an_encoder_is_refused_by_name(tmp_path, tiny):
+    for model in save_tiny(tmp_path, "bert"), tiny_reference("bert"):
+        assert "this bert model is not causal" in refusal(model, tokenizer=tiny[1])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -292,7 +280,6 @@ def test_a_prompt_tuning_adapter_is_refused(tiny):
 
 def test_a_foreign_checkpoint_that_is_not_whole_is_refused(tmp_path):
     save_tiny(tmp_path, "olmo2")
-    assert "cannot take quantize" in refusal(tmp_path, quantize="int8")
     (tmp_path / "tokenizer.json").rename(tmp_path / "aside")
     assert "no tokenizer.json" in refusal(tmp_path)
     edit_config(tmp_path, intermediate_size=64)
