@@ -106,9 +106,11 @@ class ReasoningRow(Row):
         self.newlines_left = 0
         if self.undecided and token >= 0:
             self.decide(token)
-            if not (self.thinking or self.guide or self.ends_with(token)):
-                self.write([token])
-                return self.check_stops(len(self.written))  # also in what was held back
+            if not (self.thinking or self.guide):  # a stop string may begin in what was held back
+                if not self.ends_with(token):
+                    self.write([token])
+                    return self.check_stops(len(self.written))
+                self.check_stops(len(self.written))
         if not self.thinking or token < 0:
             return super().append(token)
         piece, thought, marker = self.tokenizer.token_bytes[token], self.thought + self.spelled(token), self.marker

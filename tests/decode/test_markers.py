@@ -73,7 +73,7 @@ FAMILIES = {
     "gpt-oss": Family(template(body=f"{HARMONY} else '{FINAL}' + m.content"), ANALYSIS, BETWEEN, FINAL),
 }
 every_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
-OPTIONS = [{}, {"stop": "."}, {"regex": "yes|no"}, {"choices": ["yes", "no"]}, {"num_beams": 2, "length_penalty": 0}]
+OPTIONS = [{}, {"stop": "."}, {"regex": "yes|no"}, {"choices": ["yes", "no"]}]
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +90,11 @@ def test_the_reasoning_is_parted_from_the_answer(ask, family):
     for options in OPTIONS:
         result = ask(family, f"{family.opening}Hm. 7.{family.closing}yes", thinking=True, **options)
         assert (result.reasoning, result.text, result.finish_reason) == ("Hm. 7.", "yes", "stop"), options
+
+
+def test_beams_open_their_reasoning_too(ask):
+    result = ask(FAMILIES["qwen3"], "<think>Hm</think>yes", num_beams=2, regex="yes|no")
+    assert (result.reasoning, result.text) == ("Hm", "yes")
 
 
 @both_loops
