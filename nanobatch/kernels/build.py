@@ -79,7 +79,8 @@ def build(more_flags: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch, path.name)
         arguments = [*shlex.split(command), "-shared", *map(str, sorted(FOLDER.glob("*.c"))), "-lm", "-o", str(built)]
-        subprocess.run(arguments, input="", capture_output=True, errors="replace", check=True)
+        if subprocess.run(arguments, input=b"", capture_output=True).returncode:  # an assembler may not know AMX
+            subprocess.run([*arguments, "-DNO_AMX"], input="", capture_output=True, errors="replace", check=True)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             # Several ranks may be at this. Each writes its own file, which takes the shared name only once it is whole.

@@ -39,6 +39,11 @@ def test_they_run_where_they_cannot_be_kept(tmp_path):
         assert build.library().answer() == 42
 
 
+def test_amx_is_left_out_if_it_does_not_build(tmp_path):
+    (tmp_path / "amx.c").write_text('#ifndef NO_AMX\n__asm__("tdpnewop");\n#endif\n')
+    assert build.library().answer() == 42
+
+
 def test_an_assemblers_error_is_quoted(tmp_path):
     (tmp_path / "answer.c").write_text('__asm__("vpnewop");')
     with pytest.warns(match="vpnewop|invalid instruction|unrecognized instruction"):
