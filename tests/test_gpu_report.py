@@ -3,6 +3,7 @@
 import importlib
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,11 +18,18 @@ TINY = ["--device", "cpu", "--shapes", "tiny"]
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
+    gpu = importlib.import_module("gpu")
+    monkeypatch.setattr(gpu, "LENGTHS", [400, 1, 20, 250, 7])
+    monkeypatch.setattr(gpu, "JOBS", dict.fromkeys(gpu.JOBS, ([8, 16], 3)))
     with torch.random.fork_rng():
-        yield importlib.import_module("gpu")
+        yield gpu
 
 
-def test_the_report_has_the_check_and_both_timings(gpu, capfd):
+def test_the_report_has_the_check_and_both_timings(gpu, capfd, monkeypatch):
+    def in_this_process(command, **options):
+        return SimpleNamespace(returncode=gpu.main(command[command.index(gpu.__file__) + 1 :]))
+
+    monkeypatch.setattr(gpu, "subprocess", SimpleNamespace(run=in_this_process, STDOUT=None))
     assert gpu.main(TINY) == 0
     report = capfd.readouterr().out
     assert report.count("| ok |") == 4 and f"torch {torch.__version__}" in report
@@ -38,7 +46,7 @@ def test_the_check_tells_rounding_from_wrong_attention(gpu, monkeypatch, capsys,
 
     def gathering(chunks, size, device):
         def read(pages, q, window):
-            mixed = real(chunks, size, device)(pages, q, 1024 if fault == "old keys are lost" else window)
+            mixed = real(chunks, size, device)(pages, q, 200 if fault == "old keys are lost" else window)
             if fault == "row 0 is written over" and len(q) == len(chunks):
                 mixed[0] = mixed[-1]
             return mixed

@@ -1,11 +1,13 @@
-"""Build the wheel without a network, install it, and use it among someone else's files."""
+"""Install the project in each way, without a network, and use it among someone else's files."""
 
 import ast
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+import venv
 import zipfile
 from graphlib import TopologicalSorter
 from importlib import import_module
@@ -53,6 +55,20 @@ def editable(wheel):
     return wheel.parent / "editable"
 
 
+@pytest.fixture(scope="module")
+def from_git(wheel):
+    """Like `site`, for pip install git+URL."""
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    clone = shutil.copytree(wheel.parent / TREE, wheel.parent / "clone")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in ["init"], ["add", "."], ["commit", "-m", "All"]:
+        run([*git, *command], clone, GIT_CONFIG_GLOBAL=os.devnull)
+    flags = ["--no-build-isolation", "--no-compile", "--target", "from_git"]
+    run([*PIP, "install", *OFFLINE, *flags, f"git+{clone.as_uri()}"], wheel.parent)
+    return wheel.parent / "from_git"
+
+
 @pytest.fixture
 def project(tmp_path):
     """A user's folder, in which every one of our module names is taken."""
@@ -79,7 +95,7 @@ def test_wheel_holds_only_the_product(wheel):
 
 
 def test_the_tests_run_whatever_the_folder_is_called(wheel):
-    tests = ["tests/root/test_loop.py", "tests/test_install.py", "-k", "five_short_scripts or both_spellings"]
+    tests = ["tests/root/test_fsm.py", "tests/test_install.py", "-k", "as_long_as_the_logits or both_spellings"]
     assert "2 passed" in run([sys.executable, "-m", "pytest", "-q", *tests], wheel.parent / TREE)
 
 
@@ -87,15 +103,35 @@ def test_the_roots_tests_need_no_package(tmp_path):
     for name in FILES:
         shutil.copy(ROOT / f"{name}.py", tmp_path)
     shutil.copytree(ROOT / "tests", tmp_path / "tests")
-    assert " passed" in run([sys.executable, "-m", "pytest", "-q", "tests/root", "-k", "windows"], tmp_path)
+    program = "import pytest, sys; sys.modules['nanobatch'] = None; sys.exit(pytest.main())"
+    assert " passed" in run([sys.executable, "-c", program, "-q", "tests/root", "-k", "windows"], tmp_path)
 
 
-@pytest.mark.parametrize("as_module", [False, True])
-def test_installed_command(site, project, tiny_folder, expected, as_module):
-    command = [sys.executable, "-m", "nanobatch"] if as_module else [site / "bin/nanobatch"]
+@pytest.mark.parametrize("kind", ["site", "from_git"])
+def test_installed_command(kind, request, project, tiny_folder, expected):
+    site = request.getfixturevalue(kind)
+    command = [sys.executable, "-m", "nanobatch"] if kind == "site" else [site / "bin/nanobatch"]
     flags = ["--prompts", "file.txt", "--model", tiny_folder, "--max-new-tokens", "8", "--device", "cpu"]
     output = run([*command, *flags], project, PYTHONPATH=os.pathsep.join([str(project), str(site)]))
     assert [json.loads(line)["text"] for line in output.splitlines()] == expected
+
+
+def test_a_git_url_installs_what_the_wheel_does(site, from_git):
+    def files(folder):
+        return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*") if path.suffix != ".pyc"}
+
+    assert files(from_git / "nanobatch") == files(site / "nanobatch")
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="make is not installed")
+def test_make_names_a_python_that_is_too_old_and_makes_no_venv(tmp_path):
+    for name in "Makefile", "pyproject.toml":
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version, sys.version_info = '3.9.6 (x)', (3, 9, 6)")
+    command, variables = ["make", "run", f"PYTHON={shlex.quote(sys.executable)}"], {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode and "needs Python 3.11 or later, and this is 3.9.6" in done.stderr
+    assert not (tmp_path / ".venv").exists()
 
 
 SCRIPT = """
@@ -131,7 +167,9 @@ assert_type(model, Transformer)
 assert_type(generate(model, tokenizer, "Hi", top_k=3)[0].text, str | None)
 generate(model, tokenizer, "Hi", top_k="three")  # type: ignore[arg-type]
 """)
-    assert "Success" in run([sys.executable, "-m", "mypy", "--strict", "script.py"], project, PYTHONPATH=str(site))
+    venv.create(project / "bare")  # where torch is not to be found, which mypy would take a minute to read
+    flags = ["--strict", "--python-executable", project / "bare/bin/python"]
+    assert "Success" in run([sys.executable, "-m", "mypy", *flags, "script.py"], project, PYTHONPATH=str(site))
 
 
 def test_in_a_checkout_both_spellings_are_one_module():

@@ -138,7 +138,7 @@ def test_with_flash_attention_a_step_is_one_call_for_each_layer(tiny, monkeypatc
     model, calls = copy.deepcopy(tiny[0]).cpu(), itertools.count()
     model.blocks[1].attention.window = 20
     monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: (next(calls), documented_varlen(*a, **k))[1])
-    layout = Layout((model.device,) * 2, torch.float32, 2 * 2 * 16, attention.FLASH_PAGE)
+    layout = Layout((model.device,) * 2, torch.float32, (2 * 2 * 16,) * 2, attention.FLASH_PAGE)
     monkeypatch.setattr(Runner, "choose_layout", lambda self: layout)
     pair, prompts = (model, with_eos(tiny[1])), random_prompts([1, 200, 30, 5])
     assert tokens(generate(*pair, prompts, max_new_tokens=9)) == tokens(
