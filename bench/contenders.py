@@ -23,7 +23,8 @@ from workloads import LLAMA_SLOTS, play  # noqa: E402
 
 PADDED_BATCH = 64  # for the two loops that pad
 GGUF_KINDS = {None: "F16", "int8": "Q8_0", "int4": "Q4_0"}
-GGUF_FOLDER = ROOT / "build/gguf"  # converted once, as its users would
+GGUF_FOLDER, OPENVINO_FOLDER = ROOT / "build/gguf", ROOT / "build/openvino"  # converted once, as their users would
+OPENVINO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 PROMPT_LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
 
 
@@ -42,6 +43,10 @@ def nanobatch(name, device, dtype, quantize):
 def without_compiler(*arguments, **options):
     os.environ["CC"] = "false"
     return nanobatch(*arguments, **options)
+
+
+def in_floats(name, device, dtype, quantize):
+    return nanobatch(name, device, dtype, None)
 
 
 def plain_loop(name, device, dtype, quantize):
@@ -122,6 +127,49 @@ def vllm(name, device, dtype, quantize):
     return run
 
 
+def openvino_folder(name, quantize):
+    weights = quantize or "fp16"
+    folder = OPENVINO_FOLDER / f"{Path(name).name}.{weights}"
+    if not folder.exists():
+        unfinished = folder.with_name(f"{folder.name}.unfinished")
+        exporter = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino"]
+        flags = ["--model", name, "--task", "text-generation-with-past", "--weight-format", weights]
+        subprocess.run([*exporter, *flags, unfinished], check=True)
+        unfinished.rename(folder)
+    return folder
+
+
+def openvino(name, device, dtype, quantize):
+    """OpenVINO GenAI's continuous batching, with its prefix cache on."""
+    import numpy as np
+    import openvino_genai as genai
+    from openvino import Tensor
+
+    converting, folder = timed(lambda: openvino_folder(name, quantize))
+    tokenizer, scheduler = peer_tokenizer(name), genai.SchedulerConfig()
+    scheduler.cache_size = 4  # GB, like vLLM's
+    scheduler.enable_prefix_caching = True
+    properties = {"INFERENCE_NUM_THREADS": os.cpu_count()}
+    if quantize is None:  # left alone, it keeps keys and values in 8 bits, and computes in bfloat16 where it can
+        properties |= {"KV_CACHE_PRECISION": "f16", "INFERENCE_PRECISION_HINT": OPENVINO_TYPES[dtype]}
+    pipeline = genai.ContinuousBatchingPipeline(str(folder), scheduler, device.upper(), properties)
+
+    def run(prompts):
+        first = prompts[0]
+        settings = genai.GenerationConfig(max_new_tokens=first["max_new_tokens"], eos_token_id=tokenizer.eos_token_id)
+        settings.stop_strings = set(first.get("stop", ()))
+        if "json_schema" in first:
+            settings.structured_output_config = genai.StructuredOutputConfig(
+                json_schema=json.dumps(first["json_schema"])
+            )
+        inputs = [Tensor(np.array([ids_of(prompt, tokenizer)], np.int64)) for prompt in prompts]
+        answers = pipeline.generate(inputs, [settings] * len(inputs))
+        return tokenizer.batch_decode([answer.m_generation_ids[0] for answer in answers], skip_special_tokens=True)
+
+    run.began = BEGAN + converting
+    return run
+
+
 def gguf_file(name, quantize):
     from huggingface_hub import snapshot_download
 
@@ -174,10 +222,12 @@ def llama_cpp(name, device, dtype, quantize):
 
 CONTENDERS = {
     "nanobatch": nanobatch,
+    "floats": in_floats,
     "no compiler": without_compiler,
     "plain loop": plain_loop,
     "transformers": transformers,
     "vLLM": vllm,
+    "OpenVINO": openvino,
     "llama.cpp": llama_cpp,
 }
 

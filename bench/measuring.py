@@ -12,6 +12,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))  # measure this checkout, whatever is installed
+QUANTIZE = ["int16", "int8", "int4"]
 
 
 def common_flags(description):
@@ -79,14 +80,18 @@ def hardware(device="cpu"):
 
 
 def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+    first, *rest = ("| " + " | ".join(map(str, line)) + " |" for line in [header, *rows])
+    return "\n".join([first, "|---" * len(header) + "|", *rest])
 
 
-def publish(section, text):
+def is_for_docs():
+    return not any(argument.startswith("-") for argument in sys.argv[1:])
+
+
+def publish(section, text, device="cpu"):
     """Print the text. If the script was given no flags, put it between the section's markers in docs/performance.md."""
-    print(text)
-    if sys.argv[1:]:
+    print(f"{text}\n\n{hardware(device)}\n")
+    if not is_for_docs():
         return
     page = ROOT / "docs/performance.md"
     before, start, rest = page.read_text(encoding="utf-8").partition(f"<!-- {section} -->\n")

@@ -13,7 +13,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from measuring import ROOT, hardware, publish, table, timed
+from measuring import ROOT, publish, table, timed
 from workloads import QUESTIONS, SMOLLM
 
 from nanobatch import generate, load
@@ -35,6 +35,7 @@ def asking(text, limit, **fields):
 def serving():
     """A fresh server, so that no run finds its prompts in the prefix cache."""
     command = [sys.executable, ROOT / "generate.py", "serve", "--model", flags.model, "--port", "0", "--device", "cpu"]
+    command += ["--dtype", "float32"]  # as `load` gives it, so that the texts can be equal
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             port = next(int(found[1]) for line in process.stderr if (found := re.search(r":(\d+)/v1$", line)))
@@ -113,8 +114,4 @@ parts = [table(["caller", "tok/s", "of `generate`", "texts equal to `generate`'s
 if flags.requests:
     counts, sizes = zip(*memory(), strict=True)
     parts.append(table(["after requests", *counts], [["the server's memory, MiB", *sizes]]))
-text = "\n\n".join([*parts, f"{flags.model} on {hardware()}; rounds: {flags.rounds}."])
-if flags == parser.parse_args([]):
-    publish("server", text)
-else:
-    print(text)
+publish("server", "\n\n".join(parts))

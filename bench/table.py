@@ -1,6 +1,7 @@
 """nanobatch against its peers: python bench/table.py [--jobs chat ...] [--against vLLM ...] [--device cuda]
 
-vLLM needs VLLM_PYTHON, and llama.cpp needs LLAMA_BIN and LLAMA_SOURCE: see docs/performance.md.
+OpenVINO needs OPENVINO_PYTHON, vLLM needs VLLM_PYTHON, and llama.cpp needs LLAMA_BIN and LLAMA_SOURCE: see
+docs/performance.md. "floats" is nanobatch without --quantize.
 """
 
 import json
@@ -11,13 +12,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import ROOT, common_flags, hardware, table
+from measuring import QUANTIZE, ROOT, common_flags, hardware, table
 from workloads import LLAMA_SLOTS, SMOLLM, WORKLOADS
 
 from nanobatch.checkpoint import find_checkpoint
-from tokenizer import load_tokenizer
+from nanobatch.tokenizer import load_tokenizer
 
-PEERS = ["vLLM", "llama.cpp", "transformers", "no compiler", "plain loop"]
+PYTHONS = {"OpenVINO": "OPENVINO_PYTHON", "vLLM": "VLLM_PYTHON"}  # each has an environment of its own
+PEERS = [*PYTHONS, "llama.cpp", "transformers", "floats", "no compiler", "plain loop"]
 # The peers are faster when malloc keeps its memory. nanobatch runs as a user would start it.
 FOR_PEERS = {
     "MALLOC_MMAP_THRESHOLD_": str(4 * 10**9),
@@ -27,6 +29,7 @@ FOR_PEERS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    "CI": "true",  # or OpenVINO would send telemetry
 }
 
 
@@ -34,8 +37,10 @@ def measure(contender, model, workloads, device="cpu", dtype="float32", quantize
     """For each job a report: texts, seconds, start_up, peak, and `rate`, in tokens of its texts a second."""
     if contender != "vLLM" and len(workloads) > 1:  # a process for each job; but vLLM takes minutes to start
         return [measure(contender, model, [one], device, dtype, quantize, first, tokens)[0] for one in workloads]
-    python = os.environ["VLLM_PYTHON"] if contender == "vLLM" else sys.executable
-    environment = os.environ | (FOR_PEERS if contender in ("vLLM", "transformers") else {})
+    if quantize == "int16" and contender != "nanobatch":  # its rivals are others' 16-bit weights
+        quantize = None
+    python = os.environ[PYTHONS[contender]] if contender in PYTHONS else sys.executable
+    environment = os.environ | (FOR_PEERS if contender in (*PYTHONS, "transformers") else {})
     with tempfile.TemporaryDirectory() as folder:
         order, answer = Path(folder, "order.json"), Path(folder, "reports.json")
         options = {"device": device, "dtype": dtype, "quantize": quantize}
@@ -75,12 +80,12 @@ def lines(workload, reports):
 
 
 def main():
-    at_hand = [peer for peer, needs in (("vLLM", "VLLM_PYTHON"), ("llama.cpp", "LLAMA_BIN")) if needs in os.environ]
+    at_hand = [peer for peer, needs in (PYTHONS | {"llama.cpp": "LLAMA_BIN"}).items() if needs in os.environ]
     parser = common_flags(__doc__)
     parser.add_argument("--jobs", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--against", nargs="*", choices=PEERS, default=[*at_hand, "transformers"])
     parser.add_argument("--model", default=SMOLLM, help="in place of SmolLM2-135M")
-    parser.add_argument("--quantize", choices=["int8", "int4"], help="for nanobatch and llama.cpp")
+    parser.add_argument("--quantize", choices=QUANTIZE, help="int8 and int4 are for OpenVINO and llama.cpp too")
     parser.add_argument("--saved", action="store_true", help="nanobatch loads what its --save has written")
     parser.add_argument("--first", type=int, help="only so many of each job's prompts")
     parser.add_argument("--tokens", type=int, help="another max_new_tokens")
