@@ -107,6 +107,6 @@ def render_answer(tokenizer: Tokenizer, *answer: Json) -> str:
     """A question and this answer, up to the end of its turn. Empty if the template refuses them."""
     chat = [{"role": "user", "content": "Hi"}, *answer]
     try:
-        return tokenizer.render_chat(chat, [TOOL], add_generation_prompt=False, continue_final_message=False)
+        return tokenizer.render_chat(chat, [TOOL], add_generation_prompt=False)
     except ValueError:
         return ""

@@ -71,9 +71,8 @@ def serve(flags: argparse.Namespace) -> int:
                 signal.signal(number, server.handle_exit)
             gc.freeze()  # or each full collection walks through all of torch, while every stream waits
             listener.listen(server.config.backlog)
-            say(
-                f"serving {name} ({way_of(model)} in {arithmetic}) at http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-            )
+            url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+            say(f"serving {name} ({way_of(model)} in {arithmetic}) at {url}")
             server.run([listener])
             gc.unfreeze()  # or libraries report what is frozen as leaked
     return 0

@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 from nanobatch.checkpoint.bridge import Bridged
 from nanobatch.checkpoint.load import load
+from nanobatch.decode.chat_template import plain_messages, render
 from nanobatch.decode.scoring import scoring_row
 from nanobatch.decode.start import check_batch_size, start_task
 from nanobatch.decode.task import Task
@@ -140,8 +141,7 @@ class NanobatchLM(TemplateLM):  # type: ignore[misc]
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the last message is the start of the assistant's answer, and is left open."""
         variables = self.template_args | {"add_generation_prompt": add_generation_prompt}
-        text: str = self.tokenizer.render_chat(chat_history, **variables)
-        return text
+        return render(self.tokenizer, plain_messages(chat_history), variables)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if chat_template and isinstance(chat_template, str):

@@ -76,7 +76,8 @@ TOOLS = tools_of(SCHEMAS)
 @pytest.fixture(scope="module")
 def model_for(tmp_path_factory):
     """One model, and a tokenizer for each form of call. `thought` stands before an answer, `cue` after the prompt."""
-    model, plain = load(save_tiny(tmp_path_factory.mktemp("calls"), max_position_embeddings=512))
+    folder = save_tiny(tmp_path_factory.mktemp("calls"), num_hidden_layers=1, max_position_embeddings=512)
+    model, plain = load(folder, trainable=False)
 
     @cache
     def with_template(form, thought="", cue="", reply_ends=True):

@@ -287,7 +287,7 @@ def test_the_manuals_command_prints_the_figure_that_it_says(tmp_path, monkeypatc
     runpy.run_module(module, run_name="__main__")
     printed = capsys.readouterr().out
     accuracy = re.search(r"\|acc *\|. *\| *([\d.]+)", printed)[1]
-    assert printed.startswith("nanobatch (") and f"an accuracy of {accuracy}," in manual
+    assert printed.startswith("nanobatch (") and f"an accuracy of {accuracy}." in manual
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
