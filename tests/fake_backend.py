@@ -6,11 +6,11 @@ Its text shows what it was asked, seed included, and like the engine it finishes
 import json
 import os
 import random
+import re
 import signal
 import sys
 from itertools import islice
 from pathlib import Path
-from types import SimpleNamespace
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -33,6 +33,16 @@ def answer(request):
     return results
 
 
+class FakeTokenizer:
+    token_bytes, control = [b""] * 256, re.compile(r"<\|\w+\|>")
+
+    def __init__(self, has_chat_template):
+        self.has_chat_template = has_chat_template
+
+    def render_chat(self, messages, **variables):
+        return ""
+
+
 class Fake:
     """Call it with flags to run the command. `before(request)` runs ahead of each answer, to make trouble."""
 
@@ -45,9 +55,8 @@ class Fake:
 
     def start(self, name, **settings):
         self.loads.append({"name": name, **settings})
-        return Backend(
-            SimpleNamespace(has_chat_template=self.chat_model, token_bytes=[b""] * 256), self.run, self.stream
-        )
+        arithmetic = {"auto": "int16", None: "float32"}.get(settings["quantize"], settings["quantize"])
+        return Backend(FakeTokenizer(self.chat_model), self.run, self.stream, arithmetic=arithmetic)
 
     def run(self, requests):
         requests = iter(requests)
@@ -84,6 +93,18 @@ def read_results(text):
 
 def die_at(index):
     return lambda request: request.index == index and os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_before_change(nth):
+    """Kill this process before its nth call that changes a file or a folder."""
+
+    def audit(event, arguments):
+        nonlocal nth
+        is_change = event in ("os.rename", "os.remove", "os.rmdir") or (event == "open" and arguments[2] & os.O_CREAT)
+        if is_change and (nth := nth - 1) < 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(audit)
 
 
 if __name__ == "__main__":

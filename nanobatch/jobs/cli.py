@@ -15,15 +15,20 @@ from typing import Any
 
 from nanobatch.decode.start import check_job
 from nanobatch.jobs.flags import parse_flags
-from nanobatch.jobs.inputs.prompts import open_prompts
+from nanobatch.jobs.inputs.formats import Reading
+from nanobatch.jobs.inputs.prompts import RULES, open_prompts
 from nanobatch.jobs.job import Backend, Job, Start, Stream, answers
+from nanobatch.jobs.journal.journal import rules_of
 from nanobatch.jobs.journal.ranks import own_rank
 from nanobatch.jobs.messages import advice, exit_status, printable, say
 from nanobatch.jobs.results import has_failed, json_line
+from nanobatch.jobs.row_flags import check_choices
 from nanobatch.jobs.terminal import show_prompt, show_remarks, write
 from nanobatch.jobs.to_file import run_to_file
 from nanobatch.request.progress import Stats
 from nanobatch.request.reading import job_defaults
+from nanobatch.request.spellings import OPTION_KEYS
+from nanobatch.request.template import wrapping
 from nanobatch.schema import from_gbnf, from_regex, from_schema
 
 COMPILERS: dict[str, Callable[[Any], object]] = {"regex": from_regex, "json_schema": from_schema, "grammar": from_gbnf}
@@ -37,7 +42,9 @@ def run_command(argv: Sequence[str] | None, start: Start) -> int:
 
 def run_job(flags: Namespace, start: Start) -> int:
     """Returns how many results failed."""
-    defaults, rank = job_defaults(**flags.options), own_rank()
+    rules, rank = rules_of(flags.output) if flags.resume or flags.retry else RULES, own_rank()
+    defaults = replace(job_defaults(**flags.options), journal_version=max(rules, 1))
+    flags.any_arithmetic = not (flags.quantize or flags.dtype or flags.save)  # the same for every rank
     if rank.number > 0:
         flags.save = None  # one copy is enough
     if flags.prompts is None and flags.prompt is None:
@@ -47,7 +54,10 @@ def run_job(flags: Namespace, start: Start) -> int:
         raise ValueError("several ranks cannot share stdin or stdout; give them a file in --prompts and in --output")
     if defaults.constraint in COMPILERS:  # report a bad constraint before the model loads
         COMPILERS[defaults.constraint](getattr(defaults, defaults.constraint))
-    with open_prompts(flags.prompts, flags.prompt, flags.format, flags.template, flags.sheet, flags.limit) as prompts:
+    if defaults.choices and rules == RULES:
+        check_choices(defaults.choices)
+    reading = Reading(flags.format, flags.template, flags.sheet, flags.encoding, flags.no_header, flags.limit)
+    with open_prompts(flags.prompts, flags.prompt, reading, rules) as prompts:
         if defaults.rank_choices and not defaults.choices and "choices" not in prompts.keys and not prompts.batch:
             raise ValueError("--rank-choices has nothing to rank; add --choices A B C")
         if prompts.batch and defaults.logprobs is not None:
@@ -61,7 +71,8 @@ def run_job(flags: Namespace, start: Start) -> int:
 def load_model(flags: Namespace, start: Start, **overrides: Any) -> Backend:
     """With --save, it is also written to that folder, once."""
     settings = {name: getattr(flags, name) for name in LOAD_FLAGS}
-    given = {"revision": flags.revision, "adapter": flags.adapter, "save_to": flags.save, "quiet": flags.quiet or None}
+    given = {"revision": flags.revision, "adapter": flags.adapter, "quiet": flags.quiet or None}
+    given |= {} if flags.save is None else {"save_to": flags.save, "overwrite": flags.overwrite}
     settings |= {name: value for name, value in given.items() if value is not None}
     backend = start(flags.model, **settings | overrides)
     if flags.save is not None and not flags.quiet:
@@ -76,23 +87,32 @@ def save_alone(flags: Namespace, start: Start) -> None:
 
 
 def load_backend(job: Job, start: Start) -> Backend:
-    """Say how the rows are understood, load the model, and settle what depends on it."""
+    """Load the model, settle what depends on it, and say how the rows are understood."""
     flags, prompts = job.flags, job.prompts
-    if prompts.options:
-        job.note(f"rows set these options: {', '.join(prompts.options)} (under --template they would be data)")
+    if job.arithmetic is None:
+        quantize = "auto" if flags.any_arithmetic else flags.quantize
+    else:  # a job goes on as it began
+        quantize = "int16" if job.arithmetic == "int16" and not (flags.quantize or flags.dtype) else flags.quantize
+    backend = load_model(flags, start, quantize=quantize)
+    check_job(job.defaults, backend.tokenizer)
+
+    if backend.tokenizer.has_chat_template and job.defaults.chat is None and job.defaults.system is None:
+        chat, what, why = True, "prompts are", ""
+        if flags.template is not None:
+            is_new = prompts.rules == RULES
+            chat, why = wrapping(flags.template, backend.tokenizer) if is_new else (False, "the job began so")
+            what, why = "--template is", f", as {why}"
+        job.defaults = replace(job.defaults, chat=chat)
+        if not chat:
+            job.note(f"{what} sent as raw text{why}; --chat wraps it in the model's chat template")
+        elif "prompt" in prompts.keys:
+            job.note(f"{what} wrapped in the model's chat template{why}; --no-chat sends raw text")
+    if options := sorted(prompts.keys & OPTION_KEYS):
+        job.note(f"rows set these options: {', '.join(options)} (under --template they would be data)")
     if {"conversations", "messages"} <= prompts.keys:
         job.note("where one of the conversations ends with an answer, that is left out for the model to write")
     if prompts.batch and (others := sorted(prompts.batch.models - {flags.model})) and job.rank.number == 0:
         warnings.warn(f"the requests name {', '.join(others):.200}, but --model {flags.model} answers", stacklevel=1)
-
-    backend = load_model(flags, start)
-    check_job(job.defaults, backend.tokenizer)
-    if backend.tokenizer.has_chat_template and job.defaults.chat is None and job.defaults.system is None:
-        job.defaults = replace(job.defaults, chat=flags.template is None)
-        if not job.defaults.chat:
-            job.note("--template is sent as raw text; --chat wraps it in the model's chat template")
-        elif "prompt" in prompts.keys:
-            job.note("prompts are wrapped in the model's chat template; --no-chat sends them as raw text")
     return backend
 
 
@@ -104,7 +124,7 @@ def run_to_stdout(job: Job, start: Start) -> int:
         sys.stdout.reconfigure(encoding=None if terminal else "utf-8", errors="replace")
     one_text = job.defaults.n == job.defaults.num_beams == 1 and not job.defaults.rank_choices
     if for_people and backend.stream and one_text and len(job.flags.prompt or []) == 1:
-        return stream_answer(job, backend.stream)
+        return stream_answer(job, backend.stream, backend.way)
 
     early: dict[int, str] = {}  # finished before a row that comes ahead of them
     next_index, failures = 0, 0
@@ -119,7 +139,7 @@ def run_to_stdout(job: Job, start: Start) -> int:
     return failures
 
 
-def stream_answer(job: Job, stream: Stream) -> int:
+def stream_answer(job: Job, stream: Stream, way: str) -> int:
     [(request, row)] = job.prompts.requests(job.defaults, lambda index: True)
     write(show_prompt(request, row) + "\n")
     stats, began = Stats(), time.perf_counter()
@@ -135,5 +155,5 @@ def stream_answer(job: Job, stream: Stream) -> int:
         return 1
     finally:
         write("\n")
-    job.note(str(replace(stats, seconds=time.perf_counter() - began, seed=request.seed)))
+    job.note(f"{replace(stats, seconds=time.perf_counter() - began, seed=request.seed)}, {way}")
     return 0

@@ -12,10 +12,11 @@ from nanobatch.engine.edits import script_defines
 from nanobatch.jobs.inputs.formats import FORMATS
 from nanobatch.jobs.outputs.output import OUTPUT_FORMATS
 from nanobatch.jobs.row_flags import JSON_FLAGS, add_row_flags, as_number, as_utf8, flag_of, load_template, row_options
+from nanobatch.request.reading import near_miss
 from nanobatch.request.rules import whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAVE_FLAGS = ("save", "model", "revision", "adapter", "device", "dtype", "quantize", "quiet")
+SAVE_FLAGS = ("save", "model", "revision", "adapter", "device", "dtype", "quantize", "overwrite", "quiet")
 INPUTS = ".txt (a prompt a line), .jsonl, .json, .csv, .tsv, .xlsx, .parquet or an OpenAI batch file; .gz too"
 DESCRIPTION = """\
 Complete many prompts at once with a language model.
@@ -28,7 +29,7 @@ EXAMPLES = r"""examples:
   %(prog)s --prompts reviews.csv --template 'Review: {text}\nMood:' --choices good bad
   %(prog)s --prompts mails.jsonl --json-schema order.json --output orders.jsonl --resume
   %(prog)s --prompts mails.xlsx --json-schema order.json --output orders.csv --limit 20
-  %(prog)s --prompts mails.xlsx --json-schema order.json --output orders.csv --limit 20 --retry --max-tokens 900
+  %(prog)s --prompts mails.xlsx --json-schema order.json --output orders.csv --retry --max-tokens 900
   %(prog)s serve --help
 
 exit status:
@@ -56,15 +57,21 @@ def make_parser() -> Parser:
     add("--prompt", metavar="TEXT", type=as_utf8, action="append", help="one prompt; on a terminal the answer streams")
     add("--template", metavar="TEXT|FILE", help="make each prompt by filling in {column} from its row")
     add("--format", metavar="KIND", choices=FORMATS, help=f"read FILE as {', '.join(FORMATS)}, whatever its name")
-    add("--sheet", metavar="NAME", type=as_utf8, help="the sheet of a workbook to read (default: the first)")
+    add("--sheet", metavar="NAME", type=as_utf8, help="the sheet of a workbook to read (default: the table's)")
+    add("--encoding", metavar="NAME", type=as_encoding, help="of FILE, if not Unicode; Western Excel's CSV is cp1252")
+    add("--no-header", action="store_true", help="the table's first line is a row, and its columns are {1}, {2}, ...")
     add("--limit", metavar="N", type=as_number(whole(1)), help="try the job on its first N rows")
 
     add = parser.add_argument_group("output").add_argument
     add("--output", metavar="FILE", help="JSON Lines, or a .csv, .xlsx or .parquet table (default: stdout)")
     add("--output-format", metavar="KIND", choices=OUTPUT_FORMATS, help="jsonl, csv, xlsx or parquet, by any name")
-    add("--resume", action="store_true", help="finish the job that was writing to --output, or start it")
-    add("--retry", action="store_true", help="run the failed and cut rows of --output again, under the flags now given")
-    add("--overwrite", action="store_true", help="start afresh, and replace --output once the new one is complete")
+    add("--resume", action="store_true", help="keep the results that --output has, and run the other rows")
+    add("--retry", action="store_true", help="the same, and run failed and cut rows again, under the flags now given")
+    add(
+        "--overwrite",
+        action="store_true",
+        help="start afresh, and replace --output or --save once the new one is whole",
+    )
     add("--quiet", action="store_true", help="no progress bar, notes or summary; warnings still show")
 
     add = add_model_flags(parser).add_argument
@@ -85,8 +92,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     add("--revision", metavar="NAME", help="a branch, tag or commit of a model on the Hub")
     add("--adapter", metavar="NAME", help="a PEFT LoRA to merge into the weights: a Hub name or a folder")
     add("--device", help="cpu, cuda, mps, or cuda:0,cuda:1 to split the layers (default: cuda where present)")
-    add("--dtype", help="float32, bfloat16 or float16 (default: float32 on a CPU, else the checkpoint's)")
-    add("--quantize", metavar="KIND", help="int8 or int4 weights: less memory, slightly different text")
+    add("--dtype", help="float32, bfloat16 or float16 (default: the checkpoint's; on a CPU, int16 or float32)")
+    add("--quantize", metavar="KIND", help="int16 for speed; int8 or int4 for less memory, and slightly other text")
     add("--batch-size", metavar="N", type=as_number(whole(1)), help="most rows at once (default: while it adds speed)")
     add("--max-memory", metavar="SIZE", help="budget for the cache, such as 4GiB (default: from what is free)")
     return group
@@ -98,7 +105,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     flags, unknown = parser.parse_known_args(argv)
     if unknown:
         known = list(map(flag_of, vars(flags)))
-        close = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)
+        meant = near_miss(unknown[0].partition("=")[0].lstrip("-"))  # which knows other libraries' names too
+        close = [flag_of(meant)] if meant else difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)
         if not unknown[0].startswith("-"):
             parser.error(f"{unknown[0]!r} belongs to no flag; put text in quotes, and a file after --prompts")
         if script_defines(unknown[0].partition("=")[0]):
@@ -108,8 +116,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         check_save(parser, flags)
     if (flags.prompts is None) == (flags.prompt is None) and (flags.prompt or flags.save is None):
         parser.error("give either --prompts FILE or --prompt TEXT")
-    if flags.prompts is None and flags.sheet is not None:
-        parser.error("--sheet is for a workbook in --prompts")
+    if flags.prompts is None and (flags.sheet is not None or flags.encoding or flags.no_header):
+        parser.error("--sheet, --encoding and --no-header are for a file in --prompts")
     keeping = "--retry" if flags.retry else "--resume" if flags.resume else None
     if keeping and flags.overwrite:
         parser.error(f"{keeping} keeps earlier results and --overwrite drops them; give only one")
@@ -120,12 +128,20 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         flags.output_name, flags.output = flags.output, checked_output(flags.output, inputs)
     if flags.output is None and flags.output_format not in (None, "jsonl"):
         parser.error(f"--output-format {flags.output_format} writes a file; name it with --output")
-    if flags.output is None and (keeping or flags.overwrite):
+    if flags.output is None and (keeping or (flags.overwrite and flags.save is None)):
         parser.error(f"{keeping or '--overwrite'} acts on a file of results; name it with --output")
     flags.options = row_options(flags)
     if flags.template is not None:
         flags.template = load_template(flags.template)
     return flags
+
+
+def as_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"must be an encoding such as cp1252 or shift_jis, not {name!r}") from None
+    return name
 
 
 def check_save(parser: Parser, flags: argparse.Namespace) -> None:

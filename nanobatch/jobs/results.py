@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterable
+from dataclasses import fields
 from typing import Any
 
 from nanobatch.request.options import Request
@@ -16,17 +17,19 @@ Json = dict[str, Any]
 NEEDS_ESCAPE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 # The first three are for trainers, `parsed` repeats `json`, and what was cached depends on the rows that ran before.
 UNWRITTEN = ("prompt_ids", "token_ids", "sampling_logprobs", "parsed", "cached_tokens")
+# Of a line of output, be it ours or OpenAI's. Any other key is a reader's.
+RESULT_KEYS = {*(field.name for field in fields(Result)), "input", "id", "custom_id", "response"}
 
 
 def result_fields(result: Result, request: Request, row: Any) -> Json:
     """The fields that apply to this result, and the row that it came from."""
     has_json = request.json_schema is not None and result.finish_reason == "stop"
-    fields = {
+    written = {
         name: value
         for name, value in vars(result).items()
         if name not in UNWRITTEN and (value is not None or name == "text" or (name == "json" and has_json))
     }
-    return fields | {"input": row}
+    return written | {"input": row}
 
 
 def has_failed(line: Json) -> bool:

@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+import re
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -47,7 +49,7 @@ def row_flag(name: str) -> dict[str, Any]:
     option = OPTIONS[name]
     rule, help = option.metadata["rule"], option.metadata["help"]
     if name == "chat":
-        help += " (default: on if it has one, unless there is a --template)"
+        help += " (default: on if it has one, unless a --template ends in a cue, such as Mood:)"
     elif option.default:
         help += f" (default: {'on' if option.default is True else option.default})"
     if name == "stop":
@@ -87,6 +89,15 @@ def row_options(flags: argparse.Namespace) -> dict[str, Any]:
             fault = "has no rule" if is_file(flags.grammar) else "is neither a file nor a rule"
             raise ValueError(f"--grammar: {flags.grammar!r:.60} {fault} of GBNF, such as: root ::= [0-9]+")
     return options | {name: load_json(name, options[name]) for name in JSON_FLAGS if name in options}
+
+
+def check_choices(choices: list[str]) -> None:
+    """The shell parts them at spaces. Parted in any other way, they would give every row a wrong label."""
+    text = " ".join(choices)
+    parts = re.split(r"[,;|/]", text) if re.search(r"[,;|/]", text) else text.split()
+    if len(parts) > 1 and all(choice.endswith(",") for choice in choices[:-1]):
+        meant = shlex.join(filter(None, (part.strip("[]\"' ") for part in parts)))
+        raise ValueError(f"--choices takes each choice apart, with a space between; write --choices {meant}")
 
 
 def text_or_file(name: str, text: str) -> str:

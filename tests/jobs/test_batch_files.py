@@ -130,4 +130,4 @@ def test_resume_and_ranks(capsys, monkeypatch):
     assert run_ranks(3, *job, "--resume") == [0, 0, 0]
     assert Path("out.jsonl").read_bytes() == whole and Fake()(*job, "--resume") == 0
     Path("in.jsonl").write_text(Path("in.jsonl").read_text().replace("same", "other", 1))
-    assert Fake()(*job, "--resume") == 2
+    assert (fake := Fake())(*job, "--resume") == 0 and fake.indices == [0]

@@ -61,7 +61,7 @@ def test_flags_reach_the_request_and_the_backend(monkeypatch):
     assert (request.prompt, request.max_new_tokens, request.stop, request.top_p) == ("Hi ", 5, ["\n", r"a\n"], 0.5)
     assert (request.token_healing, request.choices, request.seed) == (False, ["A", "B"], 0)
     given = {"name": "m", "device": "cpu", "batch_size": 3, "max_memory": "4GiB"}
-    assert fake.loads == [given | {"dtype": None, "quantize": None, "plain": False}]
+    assert fake.loads == [given | {"dtype": None, "quantize": "auto", "plain": False}]
 
 
 def test_flags_for_options_that_are_json_lists_or_files(monkeypatch):
@@ -119,6 +119,15 @@ def test_schema_and_template_come_as_text_or_file(monkeypatch):
         ("--logit-bias 5", "--logit-bias must be a JSON object"),
         ("--limit 0", "--limit: must be a whole number, 1 or more"),
         ("--plain --num-beams 2", "no beam search"),
+        ("--choices red,green,blue", "write --choices red green blue"),
+        ("--choices red, green, blue", "write --choices red green blue"),
+        ('--choices ["red","green"]', "write --choices red green"),
+        ("--choices red|green", "write --choices red green"),
+        ("--do-sample", "did you mean --temperature?"),
+        ("--num_return_sequences=3", "did you mean --n?"),
+        ("--enable-thinking", "did you mean --thinking?"),
+        ("--encoding rot13", "must be an encoding such as cp1252"),
+        ("--no-header", "--no-header is for CSV and workbooks"),
         ("--rank-choices", "add --choices"),
         ("--template {text}", "'text', but the row's columns are: prompt"),
         ("--resume --overwrite", "only one"),
@@ -153,8 +162,9 @@ def test_chat_needs_a_chat_model(capsys):
     [
         ([], True, True, "--no-chat sends"),
         (["--no-chat"], True, False, None),
-        (["--template", "{prompt}"], True, False, "--chat wraps"),
-        (["--template", "{prompt}", "--chat"], True, True, None),
+        (["--template", "Summarise: {prompt}"], True, True, "reads as an instruction; --no-chat"),
+        (["--template", "{prompt} Mood:"], True, False, "ends in a cue; --chat wraps"),
+        (["--template", "{prompt} Mood:", "--chat"], True, True, None),
         ([], False, None, None),
     ],
 )
@@ -162,7 +172,7 @@ def test_chat_turns_itself_on_and_says_so(capsys, flags, chat_model, chat, note)
     assert (fake := Fake(chat_model=chat_model))("--prompt", "x", *flags) == 0
     assert fake.requests[0].chat is chat
     err = capsys.readouterr().err
-    assert note in err if note else "chat" not in err
+    assert note in err.splitlines()[0] if note else "chat" not in err
 
 
 def test_options_in_rows_are_named_once_and_near_misses_too(capsys):
@@ -186,7 +196,7 @@ def test_results_come_in_input_order_and_a_bad_row_fails_alone(capsys):
     assert results[0] == {"index": 0, "sample": 0, "text": "<a>", "finish_reason": "stop", **counts, "input": "a"}
     assert (results[1]["text"], results[1]["error"]) == (None, "too long")
     assert results[1]["input"] == {"prompt": "FAIL", "id": 7}
-    assert "warning: row 1 failed: too long\n" in err
+    assert "warning: line 2 failed: too long\n" in err
 
 
 def test_lines_are_valid_json_whatever_they_hold(capsys):
@@ -210,7 +220,7 @@ def test_stdin(capsys, monkeypatch):
 
 def test_a_terminal_gets_prompts_and_answers_but_no_control_codes(capsys, terminal):
     terminal()
-    assert Fake()("--prompts", write_rows("a\x1b[2J", "FAIL", {"prompt": "c", "n": 2})) == 1
+    assert Fake()("--prompts", write_rows("a\x1b[2J", "FAIL", {"prompt": "c", "n": 2}), "--temperature", 0) == 1
     shown = "a\\x1b[2J\n<a\\x1b[2J>\n\nFAIL\n[failed: too long]\n\nc\n<c> [sample 1 of 2]\n<c> [sample 2 of 2]\n\n"
     assert capsys.readouterr().out == shown
 
@@ -315,7 +325,7 @@ def test_with_a_model_both_loops_agree_and_a_long_prompt_fails_alone(capsys, tin
     results = read_results(out)
     assert ["error" in result for result in results] == [False, True, False, False, False]
     assert "context" in results[1]["error"] and results[2]["text"].isdecimal()
-    assert err.count("warning: row 1 failed") == 1
+    assert err.count("warning: line 2 failed") == 1
     assert main([*flags, "--plain"]) == 1
     assert capsys.readouterr().out == out
 
@@ -337,3 +347,25 @@ def test_save_is_never_ignored_and_ignores_no_flag(capsys):
     job = ["--prompts", "p.txt", "--output", "out.jsonl", "--resume", "--save", "m"]
     assert fake(*job) == fake(*job) == 0  # the second time, the output is complete
     assert [load["save_to"] for load in fake.loads] == ["m", "m"]
+
+
+def test_save_replaces_another_model_only_with_overwrite(tiny_folder):
+    Path("m").mkdir()
+    Path("m/config.json").write_text("{}")
+    assert main(["--model", str(tiny_folder), "--save", "m"]) == 2 and Path("m/config.json").read_text() == "{}"
+    assert main(["--model", str(tiny_folder), "--save", "m", "--overwrite"]) == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--device", "cuda"]])
+def test_each_rank_takes_its_own_gpu_and_all_take_the_same_arithmetic(flags, monkeypatch):
+    def load(name, device, dtype, quantize, **more):
+        raise ValueError(asked.append((device, quantize)))
+
+    asked = []
+    monkeypatch.setattr("nanobatch.jobs.backend.load", load)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    for name, value in {"RANK": "3", "LOCAL_RANK": "3", "WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    for save in [], ["--save", "m"]:
+        main(["--prompts", "p.txt", "--output", "out.jsonl", *flags, *save])
+    assert asked == [("cuda:3", "auto"), ("cuda:3", None)]

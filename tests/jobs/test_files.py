@@ -5,12 +5,11 @@ import json
 import os
 import random
 import threading
-from dataclasses import replace
 
 import pytest
 
 from nanobatch.jobs.inputs import files, formats
-from nanobatch.jobs.inputs.prompts import open_prompts
+from nanobatch.jobs.inputs.prompts import RULES, open_prompts
 from nanobatch.request.options import Request
 from nanobatch.request.template import fill
 
@@ -38,10 +37,10 @@ SAVED_AS = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, kind=None, template=None):
+    def read(name, content, kind=None, template=None, rules=RULES, **more):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        with open_prompts(str(path), [], kind, template) as prompts:
+        with open_prompts(str(path), [], formats.Reading(kind, template, **more), rules) as prompts:
             return [request for request, _ in prompts.requests(Request(), lambda index: True)]
 
     return read
@@ -82,7 +81,7 @@ def test_json_arrays_and_json_lines_go_by_either_name(read):
 def test_a_pipe_can_be_read_twice(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=[SAMPLES["csv"].encode()], daemon=True).start()
-    with open_prompts(str(pipe), [], None, None) as prompts:
+    with open_prompts(str(pipe), [], formats.Reading()) as prompts:
         assert [request.prompt for request, _ in prompts.requests(Request(), lambda index: True)] == PROMPTS
 
 
@@ -169,7 +168,7 @@ def test_cells_become_options_of_the_right_type(read):
     )
     assert (first.prompt, first.max_new_tokens, first.temperature, first.chat) == ("12", 5, 0.7, False)
     assert (first.stop, first.choices, first.seed, first.own_seed) == ("\n", ["1", "2"], 7, True)
-    assert second == Request(prompt="b", stop=[".", "!"], json_schema={"type": "null"}, index=1)
+    assert second == Request(prompt="b", stop=[".", "!"], json_schema={"type": "null"}, index=1, place="line 3")
     assert third.error == "line 4: max_tokens must be a whole number, 0 or more, not '1.000'"
 
 
@@ -180,7 +179,11 @@ def test_cells_become_options_of_the_right_type(read):
         ("p.json", "[]", "no prompts"),
         ("p.csv", "id,prompt\n", "no prompts"),
         ("p.csv", "id,text\n1,a\n", "are id, text.*--template"),
-        ("p.csv", "Report,\n\nid,text\n1,a\n", r"header has 1 \(Report\).* if a title stands above the header"),
+        ("p.csv", "Report,\n\nid,text\n1,a\n", r"header has 1 \(Report\).* remove a title above it"),
+        ("p.csv", "1,Great kettle\n2,It leaks\n", "are 1, Great kettle.*add --no-header"),
+        ("p.csv", "City,Prompt,Temperature\nOslo,a,1.5\n", "line 2: 'Temperature' may be data or an option"),
+        ("p.csv", "Prompt,Seed,N\na,,\nb,,120\n", "line 3: 'N' may be data.*--template '{prompt}'"),
+        ("p.csv", "prompt,temperature\na,1.5\nb,21.5\n", "line 3: .*21.5 must be data"),
         ("p.csv", "kind,text\nprompt,Write it\nreply,Done\n", "are kind, text.*--template"),
         ("p.csv", "prompt,Prompt\na,b\n", "'Prompt' twice"),
         ("p.csv", "a,b;c\n1,2;3\n", "as many commas as semicolons"),
@@ -201,7 +204,7 @@ def test_cells_become_options_of_the_right_type(read):
         ("p", "Report\n\nid,prompt\n1,a", "--format txt or --format csv"),
         ("p.csv", "id,prompt\n" + 'a","b\n' * 999, "row after row leaves a quote open"),
         ("p.jsonl", b"\x1f\x8b\x08\x00", "gzip"),
-        ("p.txt", "café".encode("latin-1"), "line 1: not UTF-8"),
+        ("p.txt", "café".encode("latin-1"), "line 1: not UTF-8.*--encoding cp1252"),
         ("p.txt", "abc".encode("utf-16")[:-1], "UTF-16 .* damaged"),
     ],
 )
@@ -225,16 +228,56 @@ def test_sharegpt(read):
         assert cause in request.error
 
 
-def test_a_column_named_like_a_later_option_stays_data_where_it_cannot_be_one(read):
+def test_under_earlier_rules_a_column_stays_data_where_it_cannot_be_its_option(read):
     header = "prompt,Grammar,tools,response_format,logit_bias,ignore_eos,min_tokens,top_logprobs,stop_token_ids"
     data, options = read(
         "p.csv",
         f"{header}\na,good,[1],json,low,maybe,few,[],none\n"
         'b,root ::= [a-z],[{}],{"type": "text"},{"5": 1},yes,3.0,2,[7]\n',
+        rules=1,
     )
-    assert replace(data, notes=()) == Request(prompt="a") and len(data.notes) == 8
+    assert data == Request(prompt="a", place="line 2")
     taken = {"grammar": "root ::= [a-z]", "tools": [{}], "logit_bias": {"5": 1}, "ignore_eos": True, "logprobs": 2}
-    assert options == Request(prompt="b", index=1, min_new_tokens=3, stop_token_ids=[7], **taken)
+    assert options == Request(prompt="b", index=1, min_new_tokens=3, stop_token_ids=[7], place="line 3", **taken)
+
+
+def test_sharegpt_function_calls(read):
+    call = {"name": "weather", "arguments": {"city": "Oslo"}}
+    turns = [[("human", "Rain?"), ("function_call", text), ("observation", "dry")] for text in (call, [call] * 2, 1)]
+    rows = [[{"from": who, "value": x if isinstance(x, str) else json.dumps(x)} for who, x in row] for row in turns]
+    one, two, bad = read("p.json", json.dumps([{"conversations": row} for row in rows]))
+    assert one.messages[1] == {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"type": "function", "function": call}],
+    }
+    assert len(two.messages[1]["tool_calls"]) == 2 and two.messages[2] == {"role": "tool", "content": "dry"}
+    assert bad.error.startswith("line 1, item 3: a function_call must be JSON")
+
+
+def test_a_named_encoding(read):
+    text = "id;prompt\r\n1;Café “5 €”\r\n"
+    assert outcomes(read("p.csv", text.encode("cp1252"), encoding="cp1252")) == ["Café “5 €”"]
+    assert outcomes(read("p.txt", "四月\n".encode("shift_jis"), encoding="sjis")) == ["四月"]
+    with pytest.raises(ValueError, match="p.txt is not ascii; give another --encoding"):
+        read("p.txt", "a\n" * 9000 + "é", encoding="ascii")
+
+
+@pytest.mark.parametrize(
+    "text, template, expected",
+    [
+        ('1,Great\n2,"Loud, slow"\n', "{2}", ["Great", "Loud, slow"]),
+        ("1;Loud, slow\n2;Fine, cheap\n", "{1}: {2}", ["1: Loud, slow", "2: Fine, cheap"]),
+        ("1\ta;b\n2\tc;d\n", "{2}", ["a;b", "c;d"]),
+        ("sep=|\n1|a\n", "{2}", ["a"]),
+        ("prompt\nLoud, slow\nFine\n", None, ["prompt", "Loud, slow", "Fine"]),
+        ("1,Loud, slow\n2,b\n3,c\n4,d\n", "{2}", ["line 1", "b", "c", "d"]),
+    ],
+)
+def test_a_table_without_a_header(read, text, template, expected):
+    assert outcomes(read("p.csv", text, template=template, no_header=True)) == expected
+    with pytest.raises(ValueError, match=r"the template has \{3\}, but the columns are 1 to"):
+        read("p.csv", text, template="{1} {3}", no_header=True)
 
 
 def test_format_overrides_name_and_content(read):
@@ -260,7 +303,7 @@ def test_template(template, row, prompt):
 def test_under_a_template_every_key_is_data(read):
     rows = '{"q": "a", "n": 0, "choices": 3}\n{"n": 2, "text": "b"}\n{"q": null}'
     good, missing, null = read("p.jsonl", rows, template="Q: {q}")
-    assert good == Request(prompt="Q: a", template="Q: {q}", holes=(range(3, 4),))
+    assert good == Request(prompt="Q: a", template="Q: {q}", holes=(range(3, 4),), place="line 1")
     assert missing.error == "line 2: the template needs the column 'q', but the row's columns are: n, text"
     assert "null" in null.error
     with pytest.raises(ValueError, match="neither a file nor text with a {column}; the columns are: q"):

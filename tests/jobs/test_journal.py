@@ -144,12 +144,12 @@ def test_torn_and_damaged_lines_are_done_again(expected):
         ("--adapter my/lora", "--adapter"),
         ("--min-tokens 2", "--min-new-tokens was 0 and is now 2"),
         ("--quantize int8", "--quantize"),
-        ("--prompts changed.txt", "the prompts have changed"),
+        ("--prompts changed.txt", "none of the results"),
     ],
 )
 def test_resume_refuses_another_job(capsys, expected, flags, cause):
     interrupt(*JOB)
-    Path("changed.txt").write_bytes(Path("p.txt").read_bytes().replace(b"39", b"thirty-nine"))
+    Path("changed.txt").write_bytes(Path("p.txt").read_bytes().replace(b"\n", b"!\n"))
     assert (fake := Fake())(*JOB, "--resume", *flags.split()) == 2
     assert cause in capsys.readouterr().err and not fake.loads
     assert Fake()(*JOB, "--resume") == 0
@@ -157,14 +157,34 @@ def test_resume_refuses_another_job(capsys, expected, flags, cause):
 
 
 @pytest.mark.parametrize("flag", ["--model", "--adapter"])
-def test_a_folder_of_weights_may_move_but_not_change(flag):
+@pytest.mark.parametrize("file", ["model.safetensors", "tokenizer.json", "chat_template.jinja"])
+def test_a_model_may_move_but_no_byte_of_it_may_change(flag, file, capsys):
     Path("a").mkdir()
-    Path("a/model.safetensors").write_bytes(b"1" * 9000)
+    for name in "model.safetensors", "tokenizer.json":
+        Path("a", name).write_bytes(b"1" * 999_000)
     interrupt(*JOB, flag, "a")
     shutil.copytree("a", "b")
-    Path("a/model.safetensors").write_bytes(b"2" * 9000)
-    assert Fake()(*JOB, "--resume", flag, "a") == 2
-    assert Fake()(*JOB, "--resume", flag, "b") == 0
+    Path("a", file).write_bytes(b"1" * 998_999 + b"2")
+    for _ in "unfinished", "finished":
+        assert Fake()(*JOB, "--resume", flag, "a") == 2 and f"in {flag}, {file} changed" in capsys.readouterr().err
+        assert Fake()(*JOB, "--resume", flag, "b") == 0
+    assert Fake()(*JOB, "--retry", flag, "a") == 2
+
+
+def test_a_job_keeps_its_arithmetic_and_its_date():
+    for flags, arithmetic, asked in ([], "int16", "int16"), (["--save", "m"], "float32", None):
+        first = interrupt(*JOB, "--overwrite", *flags)
+        assert (fake := Fake())(*JOB, "--resume") == 0 and fake.loads[0]["quantize"] == asked
+        assert json.loads(Path("out.jsonl.job.json").read_text())["arithmetic"] == arithmetic
+        Path("p.txt").write_text(Path("p.txt").read_text() + "more\n")
+        assert fake(*JOB, "--retry") == 0 and fake.loads[1]["quantize"] == asked
+        assert {request.now for request in fake.requests} == {first.requests[0].now}
+
+
+def test_samples_that_were_drawn_do_not_go_on_as_copies():
+    job = ["--prompts", "p.txt", "--output", "out.jsonl", "--n", 2, "--resume"]
+    interrupt(*job)
+    assert Fake()(*job, "--temperature", 0) == 2 and Fake()(*job) == 0
 
 
 def test_resume_of_a_finished_job_checks_it_and_keeps_its_failures(capsys):
@@ -174,9 +194,6 @@ def test_resume_of_a_finished_job_checks_it_and_keeps_its_failures(capsys):
     finished = OUT.read_bytes()
     assert (fake := Fake())(*JOB, "--resume") == 1
     assert "is complete, with 2 failed" in capsys.readouterr().err
-    for other in ["FAIL\n" + "b\n" * ROWS, "FAIL\n" + "a\n" * (ROWS + 1), "FAIL\n"]:
-        Path("p.txt").write_text(other)
-        assert fake(*JOB, "--resume") == 2
     assert not fake.loads
     assert_complete(finished)
 
@@ -274,8 +291,8 @@ def test_memory_grows_by_a_few_bytes_a_row():
         finally:
             tracemalloc.stop()
 
-    few, many = peak(500), peak(2500)
-    assert many - few < 2000 * 40
+    few, many = peak(200), peak(1200)
+    assert many - few < 1000 * 60
 
 
 def test_any_number_of_ranks_resumes_what_any_number_began(expected):

@@ -68,6 +68,14 @@ def test_empty_cells_under_a_template_are_counted_once(capsys):
     assert prompts(fake) == ["1: a", "2: ", "3:  ", "4: 0"]
 
 
+def test_a_row_that_gives_the_template_nothing_fails_and_is_named_by_its_line(capsys):
+    Path("in.csv").write_text("id,text\n1,a\n\n2,\n")
+    assert Fake()("--prompts", "in.csv", "--template", "{text} Mood:", "--quiet") == 1
+    out, err = capsys.readouterr()
+    assert [result["text"] for result in read_results(out)] == ["<a Mood:>", None]
+    assert err.startswith("warning: line 4 failed: ") and err.count("line") == 1
+
+
 def test_other_kinds_of_prompt_in_files():
     chat = [{"role": "user", "content": "Hi"}]
     rows = save_lines([1, 2], chat, {"prompt": chat}, {"prompt_token_ids": [3]})

@@ -5,21 +5,18 @@ import os
 import random
 import shutil
 import signal
-import sys
-import tomllib
 from dataclasses import replace
 from pathlib import Path
 
-import openpyxl
 import pyarrow.parquet
 import pytest
-from fake_backend import Fake, answer, read_results
+from fake_backend import Fake, answer, die_before_change, read_results
 from test_batch_files import line, save
 from test_journal import fork, status
 from test_tables import load_book, load_csv, save_lines
 
-import nanobatch.jobs as jobs
 from generate import main
+from nanobatch import __version__
 
 KINDS = ["jsonl", "csv", "xlsx", "parquet"]
 
@@ -65,9 +62,9 @@ def test_the_record_says_what_made_the_output(capsys):
     job = ["--prompts", save_lines("a", "b"), "--output", "out.csv", "--model", "m", "--revision", "r"]
     first = run(*job, "--template", "{prompt}!", "--choices", "x", "y")
     record = json.loads(Path("out.csv.job.json").read_text())
-    version = tomllib.loads((Path(jobs.__file__).parents[1] / "pyproject.toml").read_text())["project"]["version"]
     assert (
-        record.items() >= {"nanobatch": version, "model": "m", "revision": "r", "seed": first.requests[0].seed}.items()
+        record.items()
+        >= {"nanobatch": __version__, "model": "m", "revision": "r", "seed": first.requests[0].seed}.items()
     )
     assert (record["template"], record["options"]["choices"]) == ("{prompt}!", ["x", "y"])
     before = Path("out.csv").read_bytes()
@@ -80,7 +77,7 @@ def test_the_record_says_what_made_the_output(capsys):
 
 
 @pytest.mark.parametrize(
-    "old, new", [('"version": 1', '"version": 2'), ('"options"', '"o"'), ("{", ""), ("[]\n}", "1}")]
+    "old, new", [('"version": 2', '"version": 3'), ('"options"', '"o"'), ("{", ""), ("[]\n}", "1}")]
 )
 def test_a_damaged_or_newer_record_is_named(old, new, capsys):
     job = ["--prompts", save_lines("abc"), "--output", "out.jsonl", "--max-tokens", 1, "--quiet"]
@@ -98,6 +95,40 @@ def test_a_version_1_record_is_read():
     assert [(request.index, request.seed) for request in run(*job, 3, "--retry").requests] == [(2, 5)]
 
 
+def released(name):
+    """Copy a job that a release wrote with `by_length`, and give its flags. Its rows are a, abcd, nothing and ab."""
+    data = Path(__file__).parents[1] / "data"
+    shutil.copytree(data / name, ".", dirs_exist_ok=True)
+    return ["--prompts", "in.csv", "--template", "{q}", "--model", data / "packed_v1", "--temperature", 1, "--output"]
+
+
+@pytest.mark.parametrize("name", ["killed.csv", "out.csv", "out.xlsx", "out.parquet"])
+def test_a_table_of_release_0_2_goes_on_under_its_own_rules(name):
+    """Its template is raw text, an empty row is answered, and it runs in floats. All stays so from run to run."""
+    job = [*released("job_v1_tables"), name]
+    runs = [run(*job, "--max-tokens", 2, "--resume")]
+    kept = table(name)
+    for row in "5,abc,20\n", "6,,0\n":
+        Path("in.csv").write_text(Path("in.csv").read_text() + row)
+        runs.append(run(*job, "--max-tokens", 9, "--retry"))
+    assert [fake.indices for fake in runs] == [[0, 1] if name == "killed.csv" else [], [1, 4], [5]]
+    assert {(r.journal_version, r.chat, r.seed) for fake in runs for r in fake.requests} == {(1, False, 5)}
+    assert {load["quantize"] for fake in runs for load in fake.loads} == {None}
+    rows = table(name)
+    assert [rows[at] for at in (0, 2, 3)] == [kept[at] for at in (0, 2, 3)]
+    assert [int(row["size"]) for row in rows] == [1, 4, 0, 2, 3, 0] and not list(Path().glob("*.old*"))
+
+
+def test_a_version_2_record_and_journal_are_read():
+    """The first two rows had finished, a reader added a note, and the run for the other two was killed."""
+    fake = run(*released("job_v2"), "out.csv", "--max-tokens", 2, "--resume")
+    assert [(r.index, r.seed, r.chat, r.now.year) for r in fake.requests] == [(2, 5, True, 2026)]
+    assert fake.status == 1 and fake.loads[0]["quantize"] == "int16"
+    assert [(row.get("size"), row.get("error")) for row in table("out.csv")] == [
+        ("1", "a note"), (None, None), (None, None), ("2", None),
+    ]  # fmt: skip
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(6))
 def test_a_retry_gives_what_a_job_with_its_flags_would(kind, seed):
@@ -109,7 +140,7 @@ def test_a_retry_gives_what_a_job_with_its_flags_would(kind, seed):
     job = ["--prompts", save_lines(*rows), "--temperature", 1, "--output"]
     first = run(*job, out := f"out.{kind}", "--max-tokens", draw.randint(1, 3))
     bad = [request.index for request in first.requests if {r.finish_reason for r in by_length(request)} != {"stop"}]
-    if seed % 3 == 0:  # as an earlier release left it
+    if seed % 3 == 0:  # as the first release left it
         os.remove(f"{out}.job.json")
         job = ["--seed", first.requests[0].seed, *job]
     again = run(*job, out, "--max-tokens", 9, "--system", "s", "--retry")
@@ -167,12 +198,12 @@ def test_a_batch_file():
 @pytest.mark.parametrize(
     "flags, cause",
     [("--model m", "--model"), ("--template {prompt}", "--template"), ("--n 2", "--n was 1"), ("--limit 1", "--limit")]
-    + [("--prompts other.txt", "the prompts have changed"), ("--output-format csv", "holds jsonl")],
+    + [("--prompts other.txt", "none of the results"), ("--output-format csv", "holds jsonl")],
 )
 def test_a_retry_refuses_another_job(flags, cause, capsys):
     job = ["--prompts", save_lines("a", "abc"), "--output", "out.jsonl", "--quiet"]
     run(*job, "--max-tokens", 2)
-    Path("other.txt").write_text("a\nxyz\n")
+    Path("other.txt").write_text("x\nxyz\n")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert (again := run(*job, "--retry", *flags.split())).status == 2 and not again.loads
     assert cause in capsys.readouterr().err and before == {path: path.read_bytes() for path in Path().iterdir()}
@@ -193,17 +224,21 @@ def test_unfinished_jobs_and_retries_are_not_confused(capsys):
     assert {result["finish_reason"] for result in table("out.jsonl")} == {"stop"}
 
 
-@pytest.mark.parametrize("change", ["sorted", "formula", "sheet"])
-def test_a_workbook_with_work_in_it_that_would_be_lost_is_refused(change):
-    job = ["--prompts", save_lines("a", "abc"), "--output", "out.xlsx"]
-    run(*job, "--max-tokens", 2)
-    book = openpyxl.load_workbook("out.xlsx")
-    if change == "sheet":
-        book.create_sheet("notes")
-    else:
-        book.active["A2" if change == "sorted" else "B2"] = "abc" if change == "sorted" else "=1+1"
-    book.save("out.xlsx")
-    assert run(*job, "--retry").status == 2
+@pytest.mark.parametrize(
+    "first, again, cause",
+    [
+        ("--regex a+", "", "--regex was 'a+' and is now not given"),
+        ("--system s --stop x", "--stop x", "--system was 's'"),
+        ("--quantize int8", "", "--quantize was 'int8'"),
+        ("--max-tokens 300", "", "--max-new-tokens was 300 and is now 256"),
+        ("--regex a+ --temperature 1", "--choices a b --temperature 0", None),
+    ],
+)
+def test_a_retry_refuses_a_forgotten_flag_and_takes_a_changed_one(first, again, cause, capsys):
+    job = ["--prompts", save_lines("a" * 400), "--output", "out.jsonl"]
+    run(*job, *first.split())
+    assert run(*job, *again.split(), "--retry").status == (2 if cause else 0)
+    assert (cause or "will not be like the others") in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -216,24 +251,10 @@ def test_a_retry_that_is_killed_anywhere_never_loses_the_output(kind):
     run(*retry)
     new = [path.read_bytes() for path in files]
 
-    def killed_at(nth):
-        """Before the nth call that changes a file or a folder."""
-
-        def audit(event, arguments):
-            nonlocal nth
-            is_change = event in ("os.rename", "os.remove", "os.rmdir") or (
-                event == "open" and arguments[2] & os.O_CREAT
-            )
-            if is_change and (nth := nth - 1) < 0:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        sys.addaudithook(audit)
-        return run(*retry).status
-
     for nth in range(100):
         for path, content in zip(files, old, strict=True):
             path.write_bytes(content)
-        ended = status(fork(lambda nth=nth: killed_at(nth), TMPDIR=os.getcwd()))
+        ended = status(fork(lambda nth=nth: die_before_change(nth) or run(*retry).status, TMPDIR=os.getcwd()))
         assert files[0].read_bytes() in (old[0], new[0])
         assert run(*retry).status == 1 and [path.read_bytes() for path in files] == new
         if ended != -signal.SIGKILL:

@@ -22,10 +22,11 @@ import pyarrow.parquet
 import pytest
 from fake_backend import Fake, answer, read_results
 from openpyxl.utils.escape import unescape
+from openpyxl.xml.constants import SHEET_MAIN_NS
 from test_journal import fork, interrupt, run_ranks, status
 
 from nanobatch.jobs.inputs import formats
-from nanobatch.jobs.outputs import joining
+from nanobatch.jobs.outputs import columns, joining
 
 
 @pytest.fixture(autouse=True)
@@ -151,7 +152,7 @@ def test_a_formula_gives_its_saved_value_or_a_warning(capsys):
 def test_sheets(capsys, monkeypatch):
     save_book(one=[["prompt"], ["a"]], two=[["prompt"], ["b"]])
     assert (fake := Fake())("--prompts", "in.xlsx", "--quiet") == 0
-    assert "of the sheets one, two only the first is read; --sheet" in capsys.readouterr().err
+    assert "of the sheets one, two only one is read; see --sheet" in capsys.readouterr().err
     assert fake("--prompts", "in.xlsx", "--sheet", "two", "--quiet") == 0 and not capsys.readouterr().err
     assert [request.prompt for request in fake.requests] == ["a", "b"]
     assert fake("--prompts", "in.xlsx", "--sheet", "three") == fake("--prompts", save_lines("a"), "--sheet", "one") == 2
@@ -159,6 +160,26 @@ def test_sheets(capsys, monkeypatch):
     assert fake("--prompts", "in.xlsx") == 2
     unknown, no_book, large = capsys.readouterr().err.splitlines()
     assert "one of one, two" in unknown and "leave out --sheet" in no_book and "the limit" in large
+
+
+def test_a_table_behind_a_cover_sheet_and_one_without_a_header(capsys):
+    save_book(cover=[["Reviews"], ["from", "March"]], data=[["id", "text"], [1, "a", "late"], [2, "b"]])
+    assert (fake := Fake())("--prompts", "in.xlsx", "--template", "{text}") == 1  # "late" has no heading
+    assert "only data is read" in capsys.readouterr().err
+    assert fake("--prompts", "in.xlsx", "--template", "{2}{3}", "--no-header", "--sheet", "data") == 0
+    assert [request.prompt for request in fake.requests] == ["b", None, "b", "alate", "text"]
+
+
+def test_a_shared_string_is_unescaped_once(capsys):
+    """Excel keeps texts in a table of their own, and saves _x1080_ as _x005F_x1080_."""
+    save_book(a=[["prompt"], ["x"]])
+    rewrite_sheet(b't="inlineStr"><is><t>x</t></is>', b't="s"><v>0</v>')
+    kind = b"application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+    rewrite_sheet(b"</Types>", b'<Override PartName="/xl/texts.xml" ContentType="%s"/></Types>' % kind)
+    with zipfile.ZipFile("in.xlsx", "a") as archive:
+        texts = "<si><t>scan_x005F_x1080_b_x000A_x005F_</t></si>"
+        archive.writestr("xl/texts.xml", f'<sst xmlns="{SHEET_MAIN_NS}">{texts}</sst>')
+    assert Fake()("--prompts", "in.xlsx") == 0 and inputs(capsys) == [{"prompt": "scan_x1080_b\nx005F_"}]
 
 
 @pytest.mark.parametrize(
@@ -177,10 +198,9 @@ def test_limit_reads_no_further(capsys):
     Path("in.json").write_text('["a", "b", "c", oops')
     job = ["--prompts", "in.json", "--output", "out.csv", "--resume"]
     interrupt(*job, "--limit", 2, at=0)
-    assert Fake()(*job, "--limit", 3) == 2 and "--limit was 2 and is now 3" in capsys.readouterr().err
     assert Fake()(*job, "--limit", 2) == 0
     assert load_csv() == [["prompt", "text", "finish_reason"], ["a", "<a>", "stop"], ["b", "<b>", "stop"]]
-    assert Fake()(*job, "--limit", 3) == 2 and "--overwrite" in capsys.readouterr().err
+    assert Fake()(*job) == 2 and "not valid JSON" in capsys.readouterr().err
 
 
 # ------------------------------------------------------------------------------------------------------------ out
@@ -220,7 +240,7 @@ def test_a_clash_of_names_loses_no_column():
 def test_samples_failures_and_unreadable_rows_get_columns():
     Path("in.jsonl").write_text('{"prompt": "a", "n": 2}\n{"id": 7, "prompt": "FAIL"}\n{oops\n"\\ud800"\n')
     for name in "out.csv", "out.parquet":
-        assert Fake()("--prompts", "in.jsonl", "--output", name) == 1
+        assert Fake()("--prompts", "in.jsonl", "--output", name, "--temperature", 0) == 1
     header, *rows = load_csv()
     assert header == ["prompt", "n", "id", "text", "finish_reason", "sample", "error", "input"]
     assert rows[:3] == [
@@ -234,7 +254,7 @@ def test_samples_failures_and_unreadable_rows_get_columns():
 
 
 def test_json_that_is_no_record_stays_in_one_column(monkeypatch):
-    monkeypatch.setattr(joining, "MAX_FIELDS", 2)
+    monkeypatch.setattr(columns, "MAX_FIELDS", 2)
     for written in ["[1]", "2"], ['{"a": 1, "b": 2}', '{"c": 3}']:
         assert Fake(answer=with_json)("--prompts", save_lines(*written), "--output", "out.csv", "--overwrite") == 0
         assert [row[3:] for row in load_csv()] == [["json"], *([text] for text in written)]
@@ -285,6 +305,24 @@ def test_a_column_of_parquet_gets_the_type_that_holds_all_its_values(values, kep
     assert pyarrow.parquet.read_table("out.parquet")["x"].to_pylist() == (values if kept else texts)
 
 
+def test_parquet_from_spark_and_polars():
+    metadata = {b"org.apache.spark.sql.parquet.row.metadata": b"its own list of columns", b"owner": b"me"}
+    table = pyarrow.table({"prompt": pyarrow.array(["a", "b"], pyarrow.string_view())}, metadata=metadata)
+    pyarrow.parquet.write_table(table, "in.parquet")
+    assert Fake()("--prompts", "in.parquet", "--output", "out.parquet", "--n", 2) == 0
+    out = pyarrow.parquet.read_table("out.parquet")
+    assert out["prompt"].to_pylist() == list("aabb") and out.schema.metadata == {b"owner": b"me"}
+
+
+def test_the_probability_of_a_label_is_a_column():
+    fake = Fake(answer=lambda request: [replace(answer(request)[0], probability=0.75)])
+    assert fake("--prompt", "a", "--output", "out.xlsx") == 0
+    assert [[cell.value for cell in row[2:]] for row in load_book()] == [
+        ["finish_reason", "probability"],
+        ["stop", 0.75],
+    ]
+
+
 def test_a_workbooks_numbers_and_dates_reach_parquet():
     rows = [[1, datetime(2024, 1, 2, 3, 4), "a"], [None, None, "b"]]
     save_book(a=[["id", "when", "prompt"], *rows])
@@ -328,7 +366,7 @@ def test_what_excel_cannot_hold_is_named_and_no_result_is_lost(capsys):
     assert "an input is cut to Excel's 32,767 characters" in capsys.readouterr().err
     save_lines("a" * 40_000)
     assert Fake()(*job, "--overwrite") == 2
-    assert "'text' in row 2 has over 32,767 characters" in capsys.readouterr().err
+    assert "'text' in line 2 has over 32,767 characters" in capsys.readouterr().err
     assert (fake := Fake())(*job, "--resume", "--output-format", "csv") == 0 and not fake.requests
     assert len(load_csv("out.xlsx")[1][1]) == 40_002
 
@@ -348,7 +386,7 @@ def test_a_table_survives_ranks_a_kill_and_a_full_disk(kind, capfd):
             resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
             return original(self)
 
-        original, joining.Table.groups = joining.Table.groups, fill_up
+        original, joining.Table.rows = joining.Table.rows, fill_up
         sys.stderr = io.StringIO()
         return Fake()(*job, f"out.{kind}") + ("size limit" in (said := sys.stderr.getvalue())) + ("--resume" in said)
 

@@ -3,13 +3,13 @@
 import csv
 import io
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import IO
 
 from nanobatch.jobs.inputs.files import MAX_RECORD, Record, read_lines
-from nanobatch.jobs.inputs.header import HeaderFinder
+from nanobatch.jobs.inputs.header import MAX_LINES, HeaderFinder, numbered
 from nanobatch.jobs.inputs.tables import named_rows
 from nanobatch.request.template import plain_name
 
@@ -20,6 +20,10 @@ def read_csv(file: IO[str], header: HeaderFinder) -> Iterator[Record]:
     first, lines = from_first_text(read_lines(file))
     if told := re.fullmatch(r"sep=(.)\s*", first):  # Excel's way to name the separator
         next(lines)
+    if header.is_absent:
+        top = list(islice(lines, MAX_LINES))
+        separator, width = shape_of(top, told[1] if told else "\t;,")
+        return named_rows(chain([numbered(width)], split_rows(chain(top, lines), separator)))
 
     def rows_of(lines: Iterator[Record]) -> Iterator[Record]:
         first, lines = from_first_text(lines)
@@ -63,6 +67,16 @@ def separator_of(header: str) -> str:
     if len(header_cells(header, ",")) == 1:
         return ONE_COLUMN
     raise ValueError("the header has as many commas as semicolons; name the separator in a first line such as sep=;")
+
+
+def shape_of(top: list[Record], separators: str) -> tuple[str, int]:
+    """Without a header: the first separator that gives most rows one number of cells, and that number."""
+    for separator in separators:
+        widths = Counter(len(row.data) for row in split_rows(iter(top), separator) if not row.error)
+        for width, count in widths.most_common(1):
+            if width > 1 and 4 * count >= 3 * widths.total():
+                return separator, width
+    return ONE_COLUMN, 1
 
 
 def split_rows(lines: Iterator[Record], separator: str) -> Iterator[Record]:

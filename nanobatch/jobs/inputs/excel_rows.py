@@ -6,40 +6,69 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
+from itertools import chain, islice
 from typing import IO, Any
 
-import openpyxl
+from openpyxl.cell.text import Text
+from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.numbers import is_datetime
 from openpyxl.utils.escape import unescape
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
+from openpyxl.xml.functions import iterparse
 
 from nanobatch.jobs.inputs.files import Record
-from nanobatch.jobs.inputs.header import HeaderFinder
-from nanobatch.jobs.inputs.tables import cell_text, named_rows
+from nanobatch.jobs.inputs.header import MAX_LINES, HeaderFinder, numbered
+from nanobatch.jobs.inputs.tables import cell_text, has_cells, named_rows
 
 
-class Sheet:
-    def __init__(self, file: IO[bytes], name: str | None) -> None:
-        with workbook_faults(), warnings.catch_warnings(action="ignore"):  # of styles and such, which we do not read
-            books = [openpyxl.load_workbook(file, read_only=True, data_only=values) for values in (True, False)]
-            for sheet in (sheet for book in books for sheet in book.worksheets):
-                sheet.reset_dimensions()  # some programs state too small a size, and rows would be lost
-            filled = [sheet for sheet in books[0].worksheets if any(map(has_cells, sheet.values))]
-        names = [sheet.title for sheet in filled if name is not None or sheet.sheet_state == "visible"]
+class Reader(ExcelReader):  # type: ignore[misc]
+    def read_strings(self) -> None:
+        """openpyxl undoes one of Excel's escapes here, after which the text _x0041_ would pass for an escaped A."""
+        if part := self.package.find(SHARED_STRINGS):
+            with self.archive.open(part.PartName[1:]) as file:
+                for _, node in iterparse(file):
+                    if node.tag == f"{{{SHEET_MAIN_NS}}}si":
+                        self.shared_strings.append(Text.from_tree(node).content)
+                        node.clear()
+
+
+def load_book(file: IO[bytes], read_only: bool = True, data_only: bool = False) -> Any:
+    """Its texts are still escaped."""
+    with workbook_faults(), warnings.catch_warnings(action="ignore"):  # of styles and such, which we do not read
+        reader = Reader(file, read_only=read_only, data_only=data_only)
+        reader.read()
+    for sheet in reader.wb.worksheets if read_only else ():
+        sheet.reset_dimensions()  # some programs state too small a size, and rows would be lost
+    return reader.wb
+
+
+class Workbook:
+    def __init__(self, file: IO[bytes], sheet: str | None, header: HeaderFinder) -> None:
+        self.values, self.formulas, self.header = load_book(file, data_only=True), load_book(file), header
+        shown = [one.title for one in self.values.worksheets if sheet is not None or one.sheet_state == "visible"]
+        names = [name for name in shown if any(self.rows(name))]
         if not names:
             raise ValueError("there are no prompts in it; check that it was saved in full")
-        if name is not None and name not in names:
-            raise ValueError(f"no sheet called {name!r} has any cells; give --sheet one of {', '.join(names)}")
-        if name is None and len(names) > 1:
-            warnings.warn(f"of the sheets {', '.join(names)} only the first is read; --sheet picks one", stacklevel=1)
-        self.values, self.formulas = (book[name or names[0]] for book in books)
+        if sheet is not None and sheet not in names:
+            raise ValueError(f"no sheet called {sheet!r} has any cells; give --sheet one of {', '.join(names)}")
+        self.sheet = sheet or next(filter(self.has_header, names), names[0])  # the first may be a cover
+        if sheet is None and len(names) > 1:
+            warnings.warn(f"of the sheets {', '.join(names)} only {self.sheet} is read; see --sheet", stacklevel=1)
+        self.width = max(len(row.data) for row in self.rows(self.sheet)) if header.is_absent else None
 
-    def read(self, header: HeaderFinder) -> Iterator[Record]:
-        return named_rows(padded(header.skip_title(self.rows(), lambda rows: rows)))
+    def has_header(self, sheet: str) -> bool:
+        return any(map(self.header.is_header, islice(self.rows(sheet), MAX_LINES)))
 
-    def rows(self) -> Iterator[Record]:
+    def read(self) -> Iterator[Record]:
+        rows = self.rows(self.sheet)
+        rows = chain([numbered(self.width)], rows) if self.width else self.header.skip_title(rows, lambda rows: rows)
+        return named_rows(padded(rows))
+
+    def rows(self, sheet: str) -> Iterator[Record]:
         """Each row that is not blank, as a list of cells. Its `line` is the number that Excel shows."""
         with workbook_faults():
-            for number, (cells, formulas) in enumerate(zip(self.values.rows, self.formulas.rows, strict=True), 1):
+            both = zip(self.values[sheet].rows, self.formulas[sheet].rows, strict=True)
+            for number, (cells, formulas) in enumerate(both, 1):
                 stored, doubt = list(map(value_of, cells)), None
                 for at, (cell, formula) in enumerate(zip(cells, formulas, strict=True)):
                     # Only a spreadsheet program computes formulas. One whose result is "" has the type "str".
@@ -58,10 +87,6 @@ def padded(rows: Iterator[Record]) -> Iterator[Record]:
         width = width or len(row.data)
         missing = width - len(row.data)
         yield replace(row, data=row.data + [""] * missing, stored=row.stored + [None] * missing)
-
-
-def has_cells(values: Any) -> bool:
-    return any(cell_text(value).strip() for value in values)
 
 
 def value_of(cell: Any) -> Any:

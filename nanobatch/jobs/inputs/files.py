@@ -34,6 +34,7 @@ BOMS = {  # UTF-32's first, because they begin like UTF-16's
     codecs.BOM_UTF16_BE: "utf-16",
 }
 BAD_BYTE = re.compile("[\udc80-\udcff]")  # what errors="surrogateescape" makes of a byte that is not UTF-8
+NOT_UTF8 = "not UTF-8; save the file as UTF-8, or name its encoding: Western Excel's plain CSV is --encoding cp1252"
 HAS_NUL = "a NUL byte, so this is binary data or not UTF-8; save the file as text with the UTF-8 encoding"
 
 
@@ -44,6 +45,12 @@ class Record:
     error: str | None = None
     doubt: str | None = None  # why it may not be what its writer meant, though it can be read
     stored: Any = None  # the row as its table holds it, where `data` has trimmed a cell or made text of a date
+    item: int | None = None  # its number in a JSON array, from 1, if others share its line
+
+    @property
+    def place(self) -> str:
+        """What every message calls the row."""
+        return f"line {self.line}" + (f", item {self.item}" if self.item else "")
 
 
 @contextmanager
@@ -78,9 +85,9 @@ def head_of(file: IO[bytes]) -> bytes:
     return head
 
 
-def as_text(file: IO[bytes]) -> IO[str]:
+def as_text(file: IO[bytes], encoding: str | None = None) -> IO[str]:
     """Every kind of line end becomes \\n."""
-    encoding = encoding_of(head_of(file))
+    encoding = encoding or encoding_of(head_of(file))
     return io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf-8-sig" else "strict")
 
 
@@ -99,11 +106,13 @@ def encoding_of(head: bytes) -> str:
 
 
 @contextmanager
-def faults_of(name: str) -> Iterator[None]:
+def faults_of(name: str, encoding: str | None = None) -> Iterator[None]:
     """Whatever is wrong with a file as a whole becomes a ValueError that names it."""
     try:
         yield
     except UnicodeError:
+        if encoding:
+            raise ValueError(f"{name} is not {encoding}; give another --encoding, or none for UTF-8") from None
         raise ValueError(f"{name} begins as UTF-16 or UTF-32, but is damaged; save it again as UTF-8") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{name} is a gzip file that is damaged or cut short ({error})") from None
@@ -117,7 +126,7 @@ def read_whole(path: str) -> str:
         lines = list(read_lines(text))
     for line in lines:
         if line.error:
-            raise ValueError(f"{path}, line {line.line}: {line.error}")
+            raise ValueError(f"{path}, {line.place}: {line.error.partition(', or name')[0]}")
     return "".join(line.data for line in lines)
 
 
@@ -144,7 +153,7 @@ def without_bad_bytes(text: str) -> str:
 
 
 def not_utf8(line: int, text: str) -> Record:
-    return Record(line, without_bad_bytes(text).rstrip(), "not UTF-8; save the file with the UTF-8 encoding")
+    return Record(line, without_bad_bytes(text).rstrip(), NOT_UTF8)
 
 
 def read_text(file: IO[str], refuse_nul: bool = True) -> Iterator[Record]:

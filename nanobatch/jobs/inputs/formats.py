@@ -33,6 +33,18 @@ MAX_WORKBOOK = 2**30  # bytes, unpacked; it keeps its texts in one list, and tha
 Reader = Callable[[IO[str]], Iterator[Record]]
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What the flags say of how to read a file."""
+
+    kind: str | None = None
+    template: str | None = None
+    sheet: str | None = None
+    encoding: str | None = None
+    no_header: bool = False
+    limit: int | None = None
+
+
 @dataclass
 class Source:
     name: str
@@ -42,21 +54,25 @@ class Source:
 
 
 @contextmanager
-def open_source(path: str, kind: str | None, sheet: str | None, template: str | None) -> Iterator[Source]:
+def open_source(path: str, reading: Reading) -> Iterator[Source]:
     name = "stdin" if path == "-" else path
-    header = HeaderFinder(name, template)
+    header = HeaderFinder(name, reading.template, reading.no_header)
     with open_bytes(path) as file, ExitStack() as stack:
-        with faults_of(name):
-            head = head_of(file)
+        with faults_of(name, reading.encoding):
+            head, kind = head_of(file), reading.kind
             kind = kind or ("xlsx" if head.startswith(ZIP) else "parquet" if head.startswith(PARQUET) else None)
-            if sheet is not None and kind != "xlsx":
+            if reading.sheet is not None and kind != "xlsx":
                 raise ValueError("it is not an .xlsx workbook, so it has no sheets; leave out --sheet")
+            if reading.encoding and kind in ("xlsx", "parquet"):
+                raise ValueError("it is not a text file; leave out --encoding")
             if kind == "xlsx":
-                source = workbook_source(name, file, sheet, header)
+                source = workbook_source(name, file, reading.sheet, header)
             elif kind == "parquet":
                 source = parquet_source(name, file)
             else:
-                source = text_source(name, stack.enter_context(as_text(file)), kind, header)
+                source = text_source(name, stack.enter_context(as_text(file, reading.encoding)), kind, header)
+            if reading.no_header and (source.parquet or not source.is_table):
+                raise ValueError("--no-header is for CSV and workbooks; leave it out, or say --format csv")
         yield source
 
 
@@ -70,9 +86,9 @@ def workbook_source(name: str, file: IO[bytes], sheet: str | None, header: Heade
     if sum(part.file_size for part in parts) > MAX_WORKBOOK:
         raise ValueError(f"it unpacks to more than the limit of {MAX_WORKBOOK >> 30} GiB; save it as CSV or Parquet")
     require("openpyxl", "reading an .xlsx workbook")
-    from nanobatch.jobs.inputs.excel_rows import Sheet
+    from nanobatch.jobs.inputs.excel_rows import Workbook
 
-    return Source(name, partial(Sheet(file, sheet).read, header), is_table=True)
+    return Source(name, Workbook(file, sheet, header).read, is_table=True)
 
 
 def parquet_source(name: str, file: IO[bytes]) -> Source:

@@ -17,6 +17,7 @@ RowsOf = Callable[[Iterator[Record]], Iterator[Record]]  # from a file's lines t
 class HeaderFinder:
     name: str  # of the file
     template: str | None
+    is_absent: bool = False  # --no-header
     has_warned: bool = False  # a file is read several times
 
     def skip_title(self, lines: Iterator[Record], rows_of: RowsOf) -> Iterator[Record]:
@@ -46,6 +47,12 @@ class HeaderFinder:
         if self.template is not None:
             return has_columns(self.template, names)
         return any(plain_name(name) in PROMPT_COLUMNS for name in names)
+
+
+def numbered(width: int) -> Record:
+    """The header of a table that has none."""
+    names = [str(number) for number in range(1, width + 1)]
+    return Record(0, names, stored=names)
 
 
 def may_be_data(row: Record, above: list[Record]) -> bool:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO, Any
 
 from nanobatch.jobs.inputs import files
@@ -44,6 +45,7 @@ def read_json_array(file: IO[str]) -> Iterator[Record]:
 
     skip(0)
     skip(len("["))
+    item, line_before = 0, line
     while not text.startswith("]", at):
         if len(text) - at < 1024:  # the first half of a number would parse as a whole one
             read_on(4096)
@@ -56,7 +58,9 @@ def read_json_array(file: IO[str]) -> Iterator[Record]:
             if read_on(min(held + 1, most - held)):  # perhaps the item goes on
                 continue
             raise ValueError(f"line {line + below}: {json_fault(error)}") from None
-        yield json_record(line, text[at:end], value)
+        item += 1
+        yield replace(json_record(line, text[at:end], value), item=item if line == line_before else None)
+        line_before = line
         skip(end - at)
         if text.startswith(",", at):
             skip(1)

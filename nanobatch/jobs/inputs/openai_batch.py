@@ -95,11 +95,11 @@ def answer_batch(
                 call = call_of(record, preset)
             except Refusal as refusal:  # it runs as a row that has failed, to be counted and reported like one
                 pending[index] = Pending(index, record, refusal, [[]])
-                yield replace(defaults, index=index, error=f"line {record.line}: {refusal}")
+                yield replace(defaults, index=index, place=record.place, error=f"{record.place}: {refusal}")
                 continue
             pending[index] = Pending(index, record, call, [[] for _ in call.prompts])
             for place, prompt in enumerate(call.prompts):  # each needs an index of its own, for its random numbers
-                yield call.request(prompt, index + place * rows, defaults)
+                yield call.request(prompt, index + place * rows, replace(defaults, place=record.place))
 
     with closing(run(requests())) as finished:
         for results in finished:
@@ -110,7 +110,8 @@ def answer_batch(
 
 
 def output_line(line: Pending, model: str, tokenizer: Tokenizer) -> Json:
-    row, name = line.record.data, line_name(line.index, row_hash(line.record.data))
+    """Its id ends with the request's hash, by which --resume knows what it answers."""
+    row, name = line.record.data, f"{line.index:08x}{row_hash(line.record.data):016x}"
     try:
         if isinstance(line.call, Refusal):
             raise line.call
@@ -118,15 +119,10 @@ def output_line(line: Pending, model: str, tokenizer: Tokenizer) -> Json:
         body["id"] = f"{body['id'].partition('-')[0]}-{name}"
     except Refusal as refusal:  # some programs look at the status, and some at `error`
         status, body = refusal.status, error_body(refusal)
-        error = {"code": refusal.code or "invalid_request", "message": f"line {line.record.line}: {refusal}"}
+        error = {"code": refusal.code or "invalid_request", "message": f"{line.record.place}: {refusal}"}
     return {
         "id": f"batch_req_{name}",
         "custom_id": row.get("custom_id") if isinstance(row, dict) else None,
         "response": {"status_code": status, "request_id": f"req_{name}", "body": body},
         "error": error,
     }
-
-
-def line_name(index: int, hash: int) -> str:
-    """The same in every run, so that --resume can tell whether a finished output answers these requests."""
-    return f"{index:08x}{hash:016x}"

@@ -31,12 +31,12 @@ def read_parquet(file: IO[bytes]) -> Iterator[Record]:
             raise ValueError(f"it has the column {twice[0]!r} twice; rename one")
         for values in zip(*map(values_of, batch.columns), strict=True):
             number += 1
-            yield Record(number, dict(zip(names, values, strict=True)))
+            yield Record(number, dict(zip(names, map(as_json, values), strict=True)))
 
 
 def values_of(column: Any) -> list[Any]:
     try:
-        return [as_json(value) for value in column.to_pylist(maps_as_pydicts="lossy")]
+        return list(column.to_pylist(maps_as_pydicts="lossy"))
     except (ValueError, OverflowError):  # Python has no nanoseconds, and no year past 9999
         return list(column.cast(pyarrow.string()).to_pylist())
 

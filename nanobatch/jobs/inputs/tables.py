@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -26,7 +26,7 @@ def named_rows(rows: Iterator[Record]) -> Iterator[Record]:
 
 def column_names(header: Record) -> list[str]:
     if header.error:
-        raise ValueError(f"line {header.line}: {header.error}")
+        raise ValueError(f"{header.place}: {header.error}")
     names = [cell_text(cell).strip() for cell in header.data]
     while not names[-1]:
         names.pop()
@@ -34,7 +34,8 @@ def column_names(header: Record) -> list[str]:
     seen = set()
     for name in names:
         if plain_name(name) in seen:
-            raise ValueError(f"line {header.line} must name the columns, but it has {name!r:.80} twice; rename one")
+            cure = "rename one, or add --no-header"
+            raise ValueError(f"{header.place} must name the columns, but it has {name!r:.80} twice; {cure}")
         seen.add(plain_name(name))
     return names
 
@@ -52,6 +53,10 @@ def cell_text(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bool) else str(value)
+
+
+def has_cells(values: Iterable[Any]) -> bool:
+    return any(cell_text(value).strip() for value in values)
 
 
 def typed_row(cells: dict[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,13 @@ def own_rank() -> Rank:
     return Rank(int(number), int(of))
 
 
+def make_private(folder: Path) -> None:
+    """The output may be for its owner alone, and then so must be the rows on their way to it."""
+    folder.mkdir(exist_ok=True)
+    with suppress(OSError):  # some file systems have no modes
+        folder.chmod(folder.stat().st_mode & ~0o077)
+
+
 def lock(folder: Path, first: bool) -> IO[bytes]:
     """Every rank holds a shared lock, which ends with its process. The first makes sure that nobody else has one."""
     path = folder / "lock"
@@ -74,7 +81,7 @@ def meet(folder: Path, rank: Rank, header: bytes) -> Path:
         for _ in wait_for("rank 0"):
             if journal.exists():
                 break
-            folder.mkdir(exist_ok=True)
+            make_private(folder)
             asking.touch()  # each time, as rank 0 begins by removing such files
     finally:
         asking.unlink(missing_ok=True)

@@ -3,13 +3,11 @@
 import csv
 import re
 import warnings
-from collections.abc import Generator
-from itertools import chain
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import IO, Any
 
 from nanobatch.jobs.inputs.tables import cell_text
-from nanobatch.jobs.outputs.joining import Table
 
 FORMULA = re.compile(r"[\t\r\0]|\s*[-+=@－＋＝＠]")  # some spreadsheets trim a cell first, or take full-width signs
 NUMBER = re.compile(r" *[-+]([0-9]+([.,][0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?%? *")  # begins like one, and is none
@@ -21,18 +19,22 @@ def open_csv(path: Path, mode: str) -> IO[str]:
     return open(path, mode, encoding="utf-8-sig", newline="")
 
 
+class Written(str):
+    """A cell that is in the output already. A formula there is a reader's own, and stays one."""
+
+
 def as_cell(value: Any) -> str:
     """An apostrophe is how spreadsheets mark text."""
     text = cell_text(value).encode(errors="backslashreplace").decode()
     return f"'{text}" if FORMULA.match(text) and not NUMBER.fullmatch(text) else text
 
 
-def write_csv(table: Table, path: Path) -> None:
+def write_csv(table: Iterable[list[Any]], path: Path) -> None:
     rows, longest = 0, 0
     with open_csv(path, "w") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_ALL)  # quotes keep the spaces at a cell's ends
-        for row in chain([table.names], chain.from_iterable(table.groups())):
-            cells = list(map(as_cell, row))
+        for row in table:
+            cells = [cell if isinstance(cell, Written) else as_cell(cell) for cell in row]
             writer.writerow(cells)
             rows, longest = rows + 1, max(longest, *map(len, cells))
     if rows > EXCEL_ROWS or longest > EXCEL_CELL:
@@ -41,11 +43,17 @@ def write_csv(table: Table, path: Path) -> None:
 
 
 def read_csv_output(path: Path) -> Generator[list[Any], None, None]:
-    """The header, and then each row, with the cells still escaped. Writing them again gives the same bytes."""
-    with path.open("rb") as end:  # a row that is cut before its last cell would seem to have an empty one
+    """The header, and then each row, with the cells still escaped. A spreadsheet may have changed the separator."""
+    with path.open("rb") as end:
         end.seek(max(path.stat().st_size - 1, 0))
-        if end.read() != b"\n":
-            raise ValueError("it is cut short")
+        last = end.read()
     csv.field_size_limit(2**31 - 1)
     with open_csv(path, "r") as file:
-        yield from csv.reader(file, strict=True)
+        beside = re.search(r'([,;\t])"?\w*finish_reason', file.readline())
+        file.seek(0)
+        header, row = None, []
+        for row in csv.reader(file, delimiter=beside[1] if beside else ",", strict=True):
+            header = header or row
+            yield list(map(Written, row))
+    if last == b"," or (last != b"\n" and len(row) < len(header or [])):
+        raise ValueError("it is cut short")

@@ -5,6 +5,7 @@ import re
 import tempfile
 import warnings
 import zipfile
+import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from datetime import date, datetime, time, timedelta
@@ -14,13 +15,16 @@ from typing import IO, Any
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
+from openpyxl.formula.translate import Translator
 from openpyxl.utils.escape import unescape
 from openpyxl.writer.excel import ExcelWriter
 
-from nanobatch.jobs.inputs.excel_rows import workbook_faults
-from nanobatch.jobs.inputs.tables import cell_text
+from nanobatch.jobs.inputs.excel_rows import load_book, workbook_faults
+from nanobatch.jobs.inputs.tables import cell_text, has_cells
+from nanobatch.jobs.matching import NONE
+from nanobatch.jobs.outputs.columns import MAX_COLUMNS
 from nanobatch.jobs.outputs.csv_output import EXCEL_CELL, EXCEL_ROWS, FORMULA
-from nanobatch.jobs.outputs.joining import MAX_COLUMNS, Table
+from nanobatch.jobs.outputs.joining import Table
 
 # What XML cannot hold is spelled _x001B_, and so is the underscore of text that looks like that (ECMA-376, ST_Xstring).
 NOT_XML = "\x00-\x08\x0b-\x1f\ufffe\uffff"
@@ -39,37 +43,87 @@ def as_excel(value: Any) -> Any:
     return NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", text) or None
 
 
-def as_shown(value: Any) -> Any:
+def fitted(text: str) -> str:
+    """What is cut to fit ends with a hash of the whole, so that an edit past the cut still makes it another row."""
+    return text if len(text) <= EXCEL_CELL else f"{text[: EXCEL_CELL - 7]}…{zlib.crc32(text.encode()) >> 8:06x}"
+
+
+def as_shown(value: Any, marks_cuts: bool = True) -> str:
     """What is left of a value once it has been written and read, to compare the two."""
     value = as_excel(value)
-    if isinstance(value, date):  # which comes back with a time of day
-        return value.isoformat()[:10]
     if isinstance(value, int | float):
-        return f"{value:.12g}" if isinstance(value, float) and not value.is_integer() else float(f"{value:.15g}")
-    return value[: EXCEL_CELL - 7] if isinstance(value, str) else value  # the cut may fall inside an escape
+        return f"{float(f'{value:.16g}'):.15g}"  # openpyxl writes 16 digits, and Excel keeps 15
+    if isinstance(value, str):
+        return str(unescape(fitted(value))) if marks_cuts else value[: EXCEL_CELL - 7]
+    return cell_text(value).removesuffix(" 00:00:00")  # a date comes back with a time of day
+
+
+def checked_rows(table: Table) -> Iterator[tuple[int | None, list[Any]]]:
+    """The header and each row, as Excel is to hold them. A row comes with its place in the old output."""
+    columns, cut_rows = table.columns, 0
+    rows = chain([(None, columns.names)], ((place, row) for _, place, row in table.rows()))
+    for number, (place, row) in enumerate(rows, 1):
+        if number > EXCEL_ROWS or len(row) > MAX_COLUMNS:
+            raise ValueError(f"the table has over {EXCEL_ROWS:,} rows or {MAX_COLUMNS:,} columns, {TOO_LARGE}")
+        too_long = [at for at, value in enumerate(map(as_excel, row)) if len(str(value)) > EXCEL_CELL]
+        if lost := set(too_long) - set(columns.inputs.values()):  # unlike an input, a result exists nowhere else
+            name = columns.names[min(lost)]
+            raise ValueError(f"{name!r} in line {number} has over {EXCEL_CELL:,} characters, {TOO_LARGE}")
+        cut_rows += bool(too_long)
+        yield place, row
+    if cut_rows:
+        warnings.warn(f"in {cut_rows} rows, an input is cut to Excel's {EXCEL_CELL:,} characters a cell", stacklevel=1)
 
 
 def write_excel(table: Table, path: Path) -> None:
+    old = table.joined.old
+    with disk_faults():
+        book = updated_book(table, old.path) if old and is_edited(old.path) else new_book(table)
+        with UndatedZip(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            ExcelWriter(book, archive).save()
+
+
+def new_book(table: Table) -> Any:
     book = openpyxl.Workbook(write_only=True)
     book.properties.created = book.properties.modified = NO_DATE
-    sheet = book.create_sheet("results")
-    sheet.freeze_panes = "A2"
-    cut_rows = 0
-    with disk_faults(), closing(sheet):
-        for number, row in enumerate(chain([table.names], chain.from_iterable(table.groups())), 1):
-            values = list(map(as_excel, row))
-            too_long = [at for at, value in enumerate(values) if isinstance(value, str) and len(value) > EXCEL_CELL]
-            if number > EXCEL_ROWS or len(values) > MAX_COLUMNS:
-                raise ValueError(f"the table has over {EXCEL_ROWS:,} rows or {MAX_COLUMNS:,} columns, {TOO_LARGE}")
-            if too_long and too_long[-1] >= len(table.inputs):  # unlike an input, a result exists nowhere else
-                name = table.names[too_long[-1]]
-                raise ValueError(f"{name!r} in row {number} has over {EXCEL_CELL:,} characters, {TOO_LARGE}")
-            cut_rows += bool(too_long)
-            sheet.append([text_cell(sheet, value) if isinstance(value, str) else value for value in values])
-    with UndatedZip(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        ExcelWriter(book, archive).save()
-    if cut_rows:
-        warnings.warn(f"in {cut_rows} rows, an input is cut to Excel's {EXCEL_CELL:,} characters a cell", stacklevel=1)
+    with closing(book.create_sheet("results")) as sheet:
+        sheet.freeze_panes = "A2"
+        for _, row in checked_rows(table):
+            sheet.append([put(WriteOnlyCell(sheet), value) for value in row])
+    return book
+
+
+def is_edited(path: Path) -> bool:
+    """Whether another program has saved it."""
+    with path.open("rb") as file, closing(load_book(file)) as book:
+        return bool(book.properties.modified != NO_DATE)
+
+
+def updated_book(table: Table, path: Path) -> Any:
+    """The reader's own workbook, whose cells move with their row, and so keep their comments, colours and formulas."""
+    with path.open("rb") as file:
+        book = load_book(file, read_only=False)
+    sheet = results_in(book)
+    header, *before = (cells for cells in sheet.rows if has_cells(cell.value for cell in cells))
+    sheet.delete_rows(1, sheet.max_row)
+    for number, (place, row) in enumerate(checked_rows(table), 1):
+        cells = list(header if place is None else () if place == NONE else before[place])[: len(row)]
+        cells += [WriteOnlyCell(sheet) for _ in row[len(cells) :]]
+        for cell, value in zip(cells, row, strict=True):
+            if cell.data_type != "f" and as_excel(value) != cell.value:
+                put(cell, value)
+            elif cell.data_type == "f" and isinstance(cell.value, str):  # as when Excel sorts
+                with workbook_faults():
+                    cell.value = Translator(cell.value, cell.coordinate).translate_formula(row_delta=number - cell.row)
+        sheet.append(cells)
+        for cell in cells:
+            if cell.hyperlink:
+                cell.hyperlink.ref = cell.coordinate
+    return book
+
+
+def results_in(book: Any) -> Any:
+    return book["results"] if "results" in book.sheetnames else book.worksheets[0]
 
 
 @contextmanager
@@ -84,11 +138,13 @@ def disk_faults() -> Iterator[None]:
         raise OSError(f"cannot write the sheet to {tempfile.gettempdir()} ({error}); {cure}") from None
 
 
-def text_cell(sheet: Any, text: str) -> Any:
-    cell = WriteOnlyCell(sheet, text[:EXCEL_CELL])
-    cell.data_type = "s"  # openpyxl takes "=1+1" for a formula, and "#N/A" for an error
-    if FORMULA.match(text):
-        cell.quotePrefix = True  # it stays text when someone edits the cell
+def put(cell: Any, value: Any) -> Any:
+    value = as_excel(value)
+    cell.value = fitted(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        cell.data_type = "s"  # openpyxl takes "=1+1" for a formula, and "#N/A" for an error
+        if FORMULA.match(value):
+            cell.quotePrefix = True  # it stays text when someone edits the cell
     return cell
 
 
@@ -99,13 +155,7 @@ class UndatedZip(zipfile.ZipFile):
 
 
 def read_excel_output(path: Path) -> Generator[list[Any], None, None]:
-    """The header, and then each row. ValueError if someone has added a sheet or a formula, which --retry would lose."""
-    with path.open("rb") as file, workbook_faults(), closing(openpyxl.load_workbook(file, read_only=True)) as book:
-        [sheet] = book.worksheets
-        width = 0
-        for cells in sheet.rows:
-            if any(cell.data_type == "f" for cell in cells):
-                raise ValueError("it has a formula")
-            row = [unescape(cell.value) if isinstance(cell.value, str) else cell.value for cell in cells]
-            width = width or len(row)
-            yield row + [None] * (width - len(row))
+    """The header, and then each row."""
+    with path.open("rb") as file, closing(load_book(file)) as book, workbook_faults():
+        for values in results_in(book).values:
+            yield [unescape(value) if isinstance(value, str) else value for value in values]

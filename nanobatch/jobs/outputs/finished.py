@@ -1,135 +1,155 @@
-"""Reading an output that is already there, and checking that it is the whole answer to these prompts."""
+"""An output that is already there, perhaps with a reader's work in it, and which of its results belong to which row."""
 
+import codecs
 import csv
 import json
+from array import array
 from collections.abc import Callable, Generator
-from contextlib import closing
-from dataclasses import dataclass, field
-from itertools import islice
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nanobatch.jobs.inputs.files import PARQUET, ZIP, Record, require
-from nanobatch.jobs.inputs.openai_batch import line_name
-from nanobatch.jobs.inputs.prompts import Prompts
+from nanobatch.jobs.inputs.prompts import RULES, Prompts
+from nanobatch.jobs.inputs.tables import cell_text, has_cells
+from nanobatch.jobs.matching import NONE, Spool, pair, unpaired
+from nanobatch.jobs.outputs.columns import Columns, input_cells, input_columns
 from nanobatch.jobs.outputs.csv_output import as_cell, read_csv_output
-from nanobatch.jobs.outputs.joining import input_cells, input_columns
-from nanobatch.jobs.results import has_failed, row_hash, rows_digest
+from nanobatch.jobs.results import RESULT_KEYS, Json, has_failed, row_hash
 from nanobatch.request.options import Request
 
-REASONS = ("stop", "length", "error")
+STOP, CUT, FAILED = range(3)
+REASONS = {"length": CUT, "error": FAILED}
 
 
-@dataclass
-class Saved:
-    """One prompt's results, as the output holds them."""
-
-    record: Record
-    request: Request
-    reasons: list[str]  # why each sample ended
-    samples: list[Any]  # for each: its line of JSON as bytes, or in a table its cells to the right of the input's
-
-
-@dataclass
 class Finished:
-    path: Path
-    prompts: Prompts
-    defaults: Request
-    # These are known once it has been read:
-    inputs: list[str] = field(default_factory=list)  # a table's first columns
-    added: list[str] = field(default_factory=list)  # and the rest
-    has_samples: bool = False  # some prompt has more than one
+    def __init__(self, path: Path, prompts: Prompts, defaults: Request, record: Json | None, files: ExitStack) -> None:
+        self.path, self.prompts, self.stamp, self.kind = path, prompts, stamp_of(path), kind_of(path)
+        self.types: dict[str, Any] = {}  # of a Parquet file's columns
 
-    def __post_init__(self) -> None:
-        """The content tells the format. A name does not, as the first release wrote JSON Lines under any."""
-        with self.path.open("rb") as file:
-            head = file.read(len(PARQUET))
-        starts = {PARQUET: "parquet", ZIP: "xlsx", b"{": "jsonl", b"": "csv"}
-        self.kind = next(kind for start, kind in starts.items() if head.startswith(start))
-        if self.kind in ("parquet", "xlsx"):
-            require("pyarrow" if self.kind == "parquet" else "openpyxl", f"reading {self.path}")
+        # For each row of the input: where its samples start among those of all rows, and whether they are beams.
+        self.starts, self.has_beams = array("Q", [0]), bytearray()
+        for index, row in prompts.records():
+            request = Request() if prompts.batch else prompts.request_for(row, index, defaults)
+            self.starts.append(self.starts[-1] + request.n)
+            self.has_beams.append(request.num_beams > 1)
 
-    def failures(self) -> int:
-        return sum(saved.reasons.count("error") for saved in self.read())
+        # For each result in the output: its line or cells, why it ended, and a hash of its sample and row's content.
+        self.results, self.reasons, self.hashes = Spool(path.parent, files), bytearray(), array("Q")
+        self.is_first = bytearray()  # of its prompt's samples
+        try:
+            self.read_lines() if self.kind == "jsonl" else self.read_table(record and record.get("columns"))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, csv.Error) as error:
+            fault = f"{path} cannot be read as a job's results, at number {len(self.results) + 1} ({error})"
+            raise FileExistsError(f"{fault}; mend it, or use --overwrite") from None
 
-    def read(self) -> Generator[Saved, None, None]:
-        """Raises FileExistsError if a result is missing, extra or for another row."""
-        rows, reason_of = self.open()
-        with closing(rows):
-            for index, record in self.prompts.records():
-                if self.prompts.batch:  # one line holds all samples
-                    request, n = self.defaults, 1
-                else:
-                    request = self.prompts.request_for(record, index, self.defaults)
-                    n = request.n
-                self.has_samples |= n > 1
-                try:
-                    found = list(islice(rows, n))
-                    reasons = [reason_of(row, index, sample, record) for sample, row in enumerate(found)]
-                    expect(sum(reason in REASONS for reason in reasons), n)
-                    if index + 1 == len(self.prompts.hashes):
-                        expect(next(rows, None), None)
-                except (ValueError, LookupError, TypeError, AttributeError, RecursionError, csv.Error):
-                    fault = f"{self.path} is not the whole answer to these prompts (see row {index})"
-                    raise FileExistsError(f"{fault}, and has no journal; use --overwrite") from None
-                samples = found if self.kind == "jsonl" else [row[len(self.inputs) :] for row in found]
-                yield Saved(record, request, reasons, samples)
+        contents = prompts.contents if self.kind == "jsonl" else (self.content_of(row) for _, row in prompts.records())
+        wanted, self.firsts = array("Q"), array("Q")
+        for index, content in enumerate(contents):
+            self.firsts.append(sample_hash(content, 0))
+            wanted.extend(sample_hash(content, sample) for sample in range(self.starts[index + 1] - self.starts[index]))
+        self.places = pair(wanted, self.hashes)  # for each sample of each row, its result
+        self.gone = unpaired(self.places, len(self.hashes))  # results that no row has
 
-    def open(self) -> tuple[Generator[Any, None, None], Callable[[Any, int, int, Record], str]]:
-        """The output's lines or rows, and a function that checks one of them and gives its finish reason."""
+    def add(self, result: Any, reason: int, content: int, sample: int) -> None:
+        self.hashes.append(sample_hash(content, sample))
+        self.is_first.append(sample == 0)
+        self.reasons.append(reason)
+        self.results.append(result)
+
+    def places_of(self, index: int) -> "array[int]":
+        return self.places[self.starts[index] : self.starts[index + 1]]
+
+    def to_run(self, retry: bool) -> bytearray:
+        """1 for each row that lacks a result, and in a retry for each with one that failed or was cut."""
+        return bytearray(
+            any(place == NONE or (retry and self.reasons[place] != STOP) for place in self.places_of(index))
+            for index in range(len(self.has_beams))
+        )
+
+    def copies(self, below: int) -> set[int]:
+        """The new rows, below this index, that are equal to an old one."""
+        new = [index for index in range(min(below, len(self.firsts))) if self.places[self.starts[index]] == NONE]
+        old = set(self.hashes) if new else ()
+        return {index for index in new if self.firsts[index] in old}
+
+    def is_worth_keeping(self, place: int) -> bool:
+        """A failure is not, unless a reader has written beside it."""
+        if self.reasons[place] != FAILED:
+            return True
+        result = self.results[place]
         if self.kind == "jsonl":
-            return self.lines(), self.reason_in_line
-        self.inputs = self.inputs or input_columns(self.prompts)
-        return self.rows(), self.reason_in_row
+            return not json.loads(result).keys() <= RESULT_KEYS
+        return has_cells(result[at] for at in self.columns.of_readers() if at < len(result))
 
-    def lines(self) -> Generator[bytes, None, None]:
+    def read_lines(self) -> None:
         with self.path.open("rb") as file:
-            yield from file
+            for text in filter(bytes.strip, file):
+                line = json.loads(text)
+                text = text.removeprefix(codecs.BOM_UTF8).rstrip() + b"\n"
+                self.add(text, reason_in(line), self.prompts.content_answered(line), line.get("sample", 0))
 
-    def reason_in_line(self, text: bytes, index: int, sample: int, record: Record) -> str:
-        line, known = json.loads(text), self.prompts.hashes[index]
-        if not self.prompts.batch:
-            expect((line["index"], line["sample"], row_hash(line["input"])), (index, sample, known))
-            return str(line["finish_reason"])
-        expect(line["id"], f"batch_req_{line_name(index, known)}")
-        if has_failed(line):
-            return "error"
-        is_cut = any(choice["finish_reason"] == "length" for choice in line["response"]["body"]["choices"])
-        return "length" if is_cut else "stop"
-
-    def rows(self) -> Generator[list[Any], None, None]:
+    def read_table(self, recorded: Json | None) -> None:
+        self.shown: Callable[[Any], str] = as_cell  # what is left of a value once it has been written and read
         if self.kind == "parquet":
             from nanobatch.jobs.outputs.parquet_output import read_parquet_output
 
-            rows = read_parquet_output(self.path, len(self.inputs), rows_digest(self.prompts.hashes))
+            rows: Generator[list[Any], None, None] = read_parquet_output(self.path, self.types)
         elif self.kind == "xlsx":
-            from nanobatch.jobs.outputs.excel_output import read_excel_output
+            from nanobatch.jobs.outputs.excel_output import as_shown, read_excel_output
 
-            rows = read_excel_output(self.path)
+            rows, self.shown = read_excel_output(self.path), partial(as_shown, marks_cuts=self.prompts.rules == RULES)
         else:
             rows = read_csv_output(self.path)
         with closing(rows):
-            header = next(rows, [])
-            self.expect_cells(header, self.inputs)
-            self.added = header[len(self.inputs) :]
-            yield from rows
+            filled, has_samples = filter(has_cells, rows), self.starts[-1] > len(self.has_beams)
+            header = list(map(cell_text, next(filled, [])))
+            self.columns = columns = Columns.of_output(header, input_columns(self.prompts), recorded, has_samples)
+            for row in filled:
+                columns.names += [""] * (len(row) - len(columns.names))  # a note may have no heading
+                own = {key: row[at] for key, at in columns.results.items() if at < len(row)}
+                cells = {name: row[at] for name, at in columns.inputs.items() if at < len(row)}
+                reason = reason_in({key[0]: own.get(key) for key in [("finish_reason",), ("text",)]})
+                content = self.hash_of(cells | {"": own.get(("input",))})
+                self.add(row, reason, content, int(float(own.get(("sample",)) or 0)))
 
-    def reason_in_row(self, row: list[Any], index: int, sample: int, record: Record) -> str:
-        cells = input_cells(record)
-        expect(len(row), len(self.inputs) + len(self.added))
-        self.expect_cells(row, [cells.get(name) for name in self.inputs])
-        return str(row[len(self.inputs) + 1])
+    def content_of(self, record: Record) -> int:
+        return self.hash_of(input_cells(record) or {"": record.data})
 
-    def expect_cells(self, row: list[Any], cells: list[Any]) -> None:
-        """The row begins with these. A Parquet file has a digest of its prompts instead."""
-        if self.kind == "csv":
-            expect(row[: len(cells)], list(map(as_cell, cells)))
-        elif self.kind == "xlsx":
-            from nanobatch.jobs.outputs.excel_output import as_shown
+    def hash_of(self, cells: dict[str, Any]) -> int:
+        """Like Prompts.content_of, for cells that may have been through this kind of table."""
+        if self.kind == "parquet":
+            from nanobatch.jobs.outputs.parquet_output import as_shown
 
-            expect(list(map(as_shown, row[: len(cells)])), list(map(as_shown, cells)))
+            cells = {name: as_shown(cell, self.types.get(name)) for name, cell in cells.items()}
+        return row_hash({name: text for name in sorted(cells) if (text := self.shown(cells[name]))})
 
 
-def expect(found: object, wanted: object) -> None:
-    if found != wanted:
-        raise ValueError(f"{found!r:.80} is not {wanted!r:.80}")
+def sample_hash(content: int, sample: int) -> int:
+    return (content + sample) % 2**64
+
+
+def reason_in(line: Json) -> int:
+    """For a line of output, be it ours or OpenAI's."""
+    if "response" in line and "finish_reason" not in line:
+        choices = [] if has_failed(line) else line["response"]["body"]["choices"]
+        return max(map(reason_in, choices), default=FAILED)
+    reason = REASONS.get(line["finish_reason"], STOP)
+    return STOP if reason == FAILED and line.get("text") else reason  # a reader has given the answer
+
+
+def kind_of(path: Path) -> str:
+    """The content tells the format. A name does not, as the first release wrote JSON Lines under any."""
+    with path.open("rb") as file:
+        head = file.read(64).removeprefix(codecs.BOM_UTF8).lstrip()
+    starts = {PARQUET: "parquet", ZIP: "xlsx", b"{": "jsonl", b"": "csv"}
+    kind = next(kind for start, kind in starts.items() if head.startswith(start))
+    if kind in ("parquet", "xlsx"):
+        require("pyarrow" if kind == "parquet" else "openpyxl", f"reading {path}")
+    return kind
+
+
+def stamp_of(path: Path) -> tuple[int, int]:
+    """It changes when someone saves the file."""
+    return path.stat().st_mtime_ns, path.stat().st_size

@@ -1,108 +1,96 @@
-"""A table in, the same table out: each result is joined to the row that it answers.
-
-id   text         result_text          finish_reason  mood
-007  Works well   {"mood": "good"}     stop           good
-`-- the input's   `-- the result's, renamed on a clash  `-- the fields of its json
-"""
+"""Joining each row of the input to its results: new ones from the journals, and those that the old output keeps."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from nanobatch.jobs.inputs.files import Record
 from nanobatch.jobs.inputs.prompts import Prompts
-from nanobatch.jobs.results import Json
-from nanobatch.request.template import plain_name
+from nanobatch.jobs.journal.journal import Entries
+from nanobatch.jobs.matching import NONE
+from nanobatch.jobs.outputs.columns import Columns, input_cells, result_keys, value_at
+from nanobatch.jobs.outputs.finished import CUT, FAILED, Finished
+from nanobatch.jobs.results import RESULT_KEYS, Json, has_failed, json_line
 
-MAX_COLUMNS = 16_384  # as in Excel
-MAX_FIELDS = 1000  # with more different keys than this, the objects are data rather than columns, and stay whole
-# Columns that come after the fields of json, if some result has them.
-EXTRAS = ("sample", "error", "reasoning", "choice_probs", "score", "logprobs", "top_logprobs", "prompt_tokens_cut")
-Key = tuple[str, ...]  # the way to a value in a result: ("text",) or ("json", "mood")
-
-
-def input_cells(record: Record) -> dict[str, Any]:
-    if record.error or not isinstance(record.data, str | dict):
-        return {}
-    return {"prompt": record.data} if isinstance(record.data, str) else record.stored or record.data
-
-
-def input_columns(prompts: Prompts) -> list[str]:
-    """In order of appearance, as rows of JSON need not all have the same keys."""
-    columns: dict[str, Any] = {}
-    for _, record in prompts.records():
-        columns |= input_cells(record)
-        if len(columns) > MAX_COLUMNS:
-            raise ValueError(f"the rows have more than {MAX_COLUMNS:,} columns between them; write JSON Lines instead")
-    return list(columns)
-
-
-def column_names(inputs: list[str], keys: Iterable[Key]) -> list[str]:
-    """The input's columns keep their names. An added one gets a prefix, until its name is free."""
-    names, taken = list(inputs), set(map(plain_name, inputs))
-    for key in keys:
-        name = f"prob_{key[1]}" if key[0] == "choice_probs" else key[-1]
-        while plain_name(name) in taken:
-            name = ("json_" if key[0] == "json" and key[1:] else "result_") + name
-        names.append(name)
-        taken.add(plain_name(name))
-    return names
+PLACE = re.compile(r"^line \d+(, item \d+)?(?=: )")  # how an error begins
 
 
 @dataclass
-class Table:
+class Joined:
     prompts: Prompts
-    inputs: list[str]
-    merged: Path  # the results as JSON Lines, in order
-    has_row: Callable[[int], bool] = lambda index: True  # whether they include this index
-    numbers_samples: bool = False  # even if each prompt has only one
+    entries: Entries
+    ran: bytearray  # 1 for each row whose results are in the journals
+    old: Finished | None
 
-    def __post_init__(self) -> None:
-        """Find out which columns the results fill."""
-        found: dict[Key, None] = {}
-        whole = set()  # fields whose keys do not become columns
-        for record, results in self.pairs():
-            if not input_cells(record):
-                found["input",] = None  # a row that could not be read is not lost
-            for result in results:
-                for field in ("json", *EXTRAS):
-                    value = result.get(field)
-                    if isinstance(value, dict) and field not in whole:
-                        found |= dict.fromkeys((field, key) for key in value)
-                        if len(found) > MAX_FIELDS:
-                            whole.add(field)
-                    elif value is not None and ((field, value) != ("sample", 0) or self.numbers_samples):
-                        found[field,] = None
-        keys = dict.fromkeys(key[:1] if key[0] in whole else key for key in found)
-        order = ("json", *EXTRAS, "input")
-        self.keys = [("text",), ("finish_reason",), *sorted(keys, key=lambda key: order.index(key[0]))]
-        self.names = column_names(self.inputs, self.keys)
+    def both(self, index: int) -> Iterator[tuple[int, Json | None]]:
+        """For each sample of a row, its place in the old output, and its new result."""
+        places = self.old.places_of(index) if self.old else []
+        results = self.entries.results[self.entries.places[index]] if self.ran[index] else []
+        return ((NONE if place is None else place, result) for place, result in zip_longest(places, results))
 
-    def pairs(self) -> Iterator[tuple[Record, list[Json]]]:
-        with self.merged.open("rb") as file:
-            by_index = groupby(map(json.loads, file), key=lambda result: result["index"])
-            for (_, record), (_, results) in zip(self.prompts.records(self.has_row), by_index, strict=True):
-                yield record, list(results)
+    def samples(self) -> Iterator[tuple[int, Record, int, Json | None]]:
+        """Each line of the new output: its row's index and record, its old place, and the result that replaces it."""
+        for index, record in self.prompts.records():
+            for place, result in self.both(index):
+                new = moved(result, index, record) if result and self.replaces(result, index, place) else None
+                yield index, record, place, new
 
-    def groups(self) -> Iterator[list[list[Any]]]:
-        """For each row of the input, the rows that it becomes: one for each sample, with a value for each name."""
-        for record, results in self.pairs():
+    def replaces(self, result: Json, index: int, place: int) -> bool:
+        """A cut text is better than none. Beams go together, as a mix of two rankings could repeat one."""
+        if self.old is None or place == NONE or self.old.reasons[place] == FAILED:
+            return True
+        return not has_failed(result) and (self.old.reasons[place] == CUT or bool(self.old.has_beams[index]))
+
+    def failures(self) -> int:
+        """With those whose retry has failed, though they keep their cut text."""
+        reasons = self.old.reasons if self.old else b""
+        samples = (sample for index in range(len(self.ran)) for sample in self.both(index))
+        return sum(has_failed(result) if result else reasons[place] == FAILED for place, result in samples)
+
+    def write_lines(self, path: Path) -> None:
+        with path.open("wb") as file:
+            for index, record, place, result in self.samples():
+                text = self.old.results[place] if self.old and place != NONE else b"{}"
+                before = json.loads(text)
+                notes = {key: value for key, value in before.items() if key not in RESULT_KEYS}
+                line = result | notes if result else moved(before, index, record)
+                file.write(text if line == before else json_line(line).encode())
+
+
+def moved(line: Json, index: int, record: Record) -> Json:
+    """A line of output, for where its row now stands."""
+    if "input" not in line:  # OpenAI's
+        return line
+    error = {"error": PLACE.sub(record.place, line["error"])} if line.get("error") else {}
+    return line | {"index": index, "input": record.data} | error
+
+
+class Table:
+    def __init__(self, joined: Joined, inputs: list[str]) -> None:
+        self.joined, self.columns = joined, joined.old.columns if joined.old else Columns()
+        self.columns.extend(inputs, result_keys(result for *_, result in self.samples() if result))
+
+    def samples(self) -> Iterator[tuple[int, Record, int, Json | None]]:
+        """A row that could not be read has no cells of its own, and is kept whole in the column `input`."""
+        for index, record, place, result in self.joined.samples():
+            yield index, record, place, result | {"input": None} if result and input_cells(record) else result
+
+    def rows(self) -> Iterator[tuple[int, int, list[Any]]]:
+        """Each row of the table: the index in the input, the place in the old output, and a value for each column."""
+        columns, old = self.columns, self.joined.old
+        error = columns.results.get(("error",))
+        for index, record, place, result in self.samples():
+            row = old.results[place] if old and place != NONE else []
+            row += [None] * (len(columns.names) - len(row))
             cells = input_cells(record)
-            own = [cells.get(name) for name in self.inputs]
-            yield [own + result_cells(result, record, self.keys) for result in results]
-
-
-def result_cells(result: Json, record: Record, keys: list[Key]) -> list[Any]:
-    if input_cells(record):  # then the row is in its own columns already
-        result = result | {"input": None}
-    return [value_at(result, key) for key in keys]
-
-
-def value_at(result: Json, key: Key) -> Any:
-    value = result.get(key[0])
-    if len(key) == 1:
-        return value
-    return value.get(key[1]) if isinstance(value, dict) else None
+            for name, at in columns.inputs.items():
+                row[at] = cells.get(name)
+            for key, at in columns.results.items():
+                row[at] = value_at(result, key) if result else row[at]
+            if error is not None and isinstance(row[error], str) and PLACE.match(row[error]):
+                row[error] = PLACE.sub(record.place, row[error])
+            yield index, place, row

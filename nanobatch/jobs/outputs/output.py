@@ -2,19 +2,19 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from nanobatch.jobs.inputs.files import require
 from nanobatch.jobs.inputs.prompts import Prompts
+from nanobatch.jobs.outputs.columns import input_columns
 from nanobatch.jobs.outputs.csv_output import EXCEL_ROWS, write_csv
-from nanobatch.jobs.outputs.finished import Finished
-from nanobatch.jobs.outputs.joining import Table, input_columns
-from nanobatch.jobs.outputs.retried import RetriedTable, write_retried_lines
+from nanobatch.jobs.outputs.joining import Joined, Table
+from nanobatch.jobs.results import Json
 
 OUTPUT_FORMATS = ("jsonl", "csv", "xlsx", "parquet")
 MISLEADING = (".csv", ".tsv", ".json", ".xls", ".xlsx", ".parquet", ".gz")  # as the name of a file of JSON Lines
-Convert = Callable[[Path, Path], None]  # from the journals' results, as JSON Lines in order, to the output
+Writer = Callable[[Joined, Path], Json | None]  # returns a table's columns, for the job's record
 
 
 def format_of(name: str) -> str:
@@ -28,19 +28,17 @@ def warn_of_name(name: str, kind: str) -> None:
         warnings.warn(f"{name} will hold JSON Lines, whatever its name says{cure}", stacklevel=1)
 
 
-def converter(kind: str, prompts: Prompts) -> Convert | None:
-    """None if the merged results are the output. What would stop the conversion stops the job now, before the work."""
+def writer_of(kind: str, prompts: Prompts) -> Writer:
+    """What would stop the writing stops the job now, before the work."""
     if kind == "jsonl":
-        return None
-    write, inputs = table_writer(kind, prompts), input_columns(prompts)
-    return lambda merged, path: write(Table(prompts, inputs, merged), path)
+        return Joined.write_lines
+    write_table, inputs = table_writer(kind, prompts), input_columns(prompts)
 
+    def write(joined: Joined, path: Path) -> Json:
+        write_table(table := Table(joined, inputs), path)
+        return table.columns.as_recorded()
 
-def retry_converter(old: Finished, retried: bytearray) -> Convert:
-    if old.kind == "jsonl":
-        return partial(write_retried_lines, old, retried)
-    write = table_writer(old.kind, old.prompts)
-    return lambda merged, path: write(RetriedTable(old, retried, merged), path)
+    return write
 
 
 def table_writer(kind: str, prompts: Prompts) -> Callable[[Table, Path], None]:
@@ -58,4 +56,4 @@ def table_writer(kind: str, prompts: Prompts) -> Callable[[Table, Path], None]:
         from nanobatch.jobs.outputs.excel_output import write_excel
 
         return write_excel
-    return write_csv
+    return lambda table, path: write_csv(chain([table.columns.names], (row for _, _, row in table.rows())), path)

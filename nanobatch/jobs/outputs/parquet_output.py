@@ -1,20 +1,21 @@
 """Results as a Parquet file. Columns that came from Parquet pass through as they are; the rest get a type to fit."""
 
+import json
+import re
 from collections.abc import Generator, Iterator
 from datetime import date, datetime
-from itertools import chain, islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 
-from nanobatch.jobs.inputs.parquet_rows import BATCH, read_batches
+from nanobatch.jobs.inputs.parquet_rows import BATCH, as_json, read_batches, values_of
 from nanobatch.jobs.inputs.tables import cell_text
 from nanobatch.jobs.outputs.joining import Table
-from nanobatch.jobs.results import rows_digest
 
-DIGEST = b"nanobatch.prompts"  # in the file's metadata, for --resume to know which prompts it answers
+LISTS_COLUMNS = re.compile(b"spark|schema")  # in a key of the metadata; Spark and Avro would not see our new columns
 GROUP_BYTES = 2**25  # of a row group
 MAX_DEPTH = 8  # of lists and objects in a column; readers have limits of their own
 SCALARS = {
@@ -76,33 +77,41 @@ def encodable(value: Any) -> Any:
 
 
 def batches(table: Table) -> Iterator[Any]:
-    source = table.prompts.source.parquet
-    kept = len(table.inputs) if source else 0  # the columns that pass through
-    shapes: list[Any] = [None] * (len(table.names) - kept)
-    for row in chain.from_iterable(table.groups()):
-        shapes = [widen(shape, value) for shape, value in zip(shapes, row[kept:], strict=True)]
+    names, source, old = table.columns.names, table.joined.prompts.source.parquet, table.joined.old
+    shapes: list[Any] = [None] * len(names)
+    for _, _, row in table.rows():
+        shapes = [widen(shape, value) for shape, value in zip(shapes, row, strict=True)]
+    types = {at: old.types[names[at]] for at in table.columns.of_readers()} if old else {}
 
-    groups, originals = table.groups(), read_batches(source) if source else iter([])
+    groups = ([row for _, _, row in samples] for _, samples in groupby(table.rows(), key=lambda row: row[0]))
+    originals = read_batches(source) if source else iter([])
     while some := list(islice(groups, BATCH if (original := next(originals, None)) is None else original.num_rows)):
-        columns = list(zip(*chain.from_iterable(some), strict=True))[kept:]
-        arrays = [as_array(list(values), shape) for values, shape in zip(columns, shapes, strict=True)]
-        fields = [
-            pyarrow.field(encodable(name), array.type) for name, array in zip(table.names[kept:], arrays, strict=True)
-        ]
-        metadata = None
-        if original is not None:
-            picks = [at for at, samples in enumerate(some) for _ in samples]
-            original = original.slice(0, len(some)) if len(picks) == len(some) else original.take(picks)
-            arrays, fields = [*original.columns, *arrays], [*original.schema, *fields]
-            metadata = original.schema.metadata
+        passed = set() if original is None else set(original.schema.names)
+        arrays, fields = [], []
+        for at, name in enumerate(names):
+            if original is not None and name in passed:
+                arrays.append(repeated(original[name], list(map(len, some))))
+                fields.append(original.schema.field(name))
+                continue
+            values = [row[at] for samples in some for row in samples]
+            arrays.append(pyarrow.array(values, types[at]) if at in types else as_array(values, shapes[at]))
+            fields.append(pyarrow.field(encodable(name), arrays[-1].type))
+        metadata = {} if original is None else original.schema.metadata or {}
+        metadata = {key: value for key, value in metadata.items() if not LISTS_COLUMNS.search(key)}
         yield pyarrow.record_batch(arrays, schema=pyarrow.schema(fields, metadata))
+
+
+def repeated(column: Any, counts: list[int]) -> Any:
+    """Each value once for each sample. pyarrow's `take` cannot do that to the string views that polars writes."""
+    if max(counts) == 1:
+        return column.slice(0, len(counts))
+    return pyarrow.concat_arrays([column.slice(at, 1) for at, count in enumerate(counts) for _ in range(count)])
 
 
 def write_parquet(table: Table, path: Path) -> None:
     pieces = batches(table)
     held = [next(pieces)]
     schema, size = held[0].schema, 0
-    schema = schema.with_metadata((schema.metadata or {}) | {DIGEST: rows_digest(table.prompts.hashes)})
     # Through Python's own file, so that a full disk is an OSError with its number.
     with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for batch in pieces:
@@ -113,13 +122,20 @@ def write_parquet(table: Table, path: Path) -> None:
         writer.write_table(pyarrow.Table.from_batches(held))
 
 
-def read_parquet_output(path: Path, n_inputs: int, digest: str) -> Generator[list[Any], None, None]:
-    """The header, and then each row with None for its input's cells. ValueError if it answers other prompts."""
+def read_parquet_output(path: Path, types: dict[str, Any]) -> Generator[list[Any], None, None]:
+    """The header, and then each row. The columns' types go into `types`."""
     with path.open("rb") as file:
         for number, batch in enumerate(read_batches(file)):
-            if (batch.schema.metadata or {}).get(DIGEST) != digest.encode():
-                raise ValueError("these are other prompts")
             if number == 0:
+                types |= zip(batch.schema.names, batch.schema.types, strict=True)
                 yield batch.schema.names
-            for values in zip(*(column.to_pylist() for column in batch.columns[n_inputs:]), strict=True):
-                yield [None] * n_inputs + list(values)
+            yield from map(list, zip(*map(values_of, batch.columns), strict=True))
+
+
+def as_shown(value: Any, kind: Any) -> str:
+    """What is left of a value in a column of this type. There 1 may have become 1.0, and keys changed places."""
+    value = encodable(as_json(value))
+    if kind is None or "string" in str(kind).partition("<")[0] or not isinstance(value, float | dict | list):
+        return cell_text(value)
+    plain = json.loads(json.dumps(value), parse_float=lambda text: int(x) if (x := float(text)).is_integer() else x)
+    return cell_text(value) and json.dumps(plain, sort_keys=True)
