@@ -32,6 +32,13 @@ RANGES = {  # where OpenAI's are narrower than ours
     "n": whole(1, MAX_N),
 }
 LIMITS = {"n": MAX_N, "num_beams": MAX_N, "logprobs": MAX_TOP_LOGPROBS}
+THINKING = [  # a field and a value by which clients switch reasoning, and what that means for our `thinking`
+    ("thinking", {"type": "disabled"}, False),
+    ("thinking", {"type": "enabled"}, True),
+    ("enable_thinking", False, False),
+    ("enable_thinking", True, True),
+    ("reasoning_effort", "none", False),
+]
 OBJECT = Rule(dict, "an object", lambda value: isinstance(value, dict))
 LIST = Rule(list, "a list", lambda value: isinstance(value, list))
 
@@ -102,6 +109,11 @@ def take(fields: Json, key: str, rule: Rule, default: Any = None) -> Any:
 
 
 def read_options(fields: Json) -> Json:
+    for key, value, on in THINKING:
+        if fields.get(key) == value:
+            del fields[key]
+            if fields.setdefault("thinking", on) != on:
+                raise Refusal(f"{key} contradicts another field that switches thinking; give only one", key)
     for key in [key for key in fields if key not in OPTION_KEYS]:
         if key not in LACKING or is_lacking(key, fields.pop(key)):  # such as "store": false, which asks for nothing
             hint = f"; did you mean {meant!r}?" if (meant := near_miss(key)) else ""

@@ -15,9 +15,10 @@ from tiny import BOS, EOS, PAD, save_tiny
 
 from nanobatch import Engine, load, score
 from nanobatch.decode.call_formats import cached_toolbox
+from nanobatch.decode.prompts import encode_prompt
 from nanobatch.request.openai_bodies import CHAT, read_body
-from nanobatch.request.reading import job_defaults
-from nanobatch.request.token_text import marker_ids
+from nanobatch.request.reading import job_defaults, make_request
+from nanobatch.request.token_text import marker_ids, spelled
 from nanobatch.serve.app import make_app
 from tokenizer import Tokenizer
 
@@ -75,18 +76,18 @@ TOOLS = tools_of(SCHEMAS)
 
 @pytest.fixture(scope="module")
 def model_for(tmp_path_factory):
-    """One model, and a tokenizer for each form of call. `thought` stands before an answer, `cue` after the prompt."""
+    """One model, and a tokenizer for each form of call. `thought` stands before an answer, `ending` ends a prompt."""
     folder = save_tiny(tmp_path_factory.mktemp("calls"), num_hidden_layers=1, max_position_embeddings=512)
     model, plain = load(folder, trainable=False)
 
     @cache
-    def with_template(form, thought="", cue="", reply_ends=True):
+    def with_template(form, thought="", ending="", reply_ends=True):
         first, call, between, last = form
         calls = "{% for c in m.tool_calls %}" + call + "{% if not loop.last %}" + between + "{% endif %}{% endfor %}"
         calls = "{% if m.tool_calls %}" + first + calls.replace("%}\n", "%}{{ '\\n' }}") + last + "{% endif %}"
         template = MACROS + "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}"
         template += "{% for m in messages %}{{ m.role }}:" + thought + "{{ m.content }}" + calls + EOS + "{% endfor %}"
-        template += "{% if add_generation_prompt %}assistant:" + cue + "{% endif %}"
+        template += "{% if add_generation_prompt %}assistant:" + ending + "{% endif %}"
         settings = plain.settings | {"chat_template": template, "additional_special_tokens": SPECIAL}
         ends = [len(plain.token_bytes) + SPECIAL.index(REPLY)] if last == REPLY and reply_ends else []
         return model, Tokenizer(plain.source, settings, ends)
@@ -98,8 +99,10 @@ def as_written(tokenizer, kind, calls):
     """What the template makes of these calls, which is what a model has learnt to write."""
     parse = str if kind == "deepseek" else json.loads
     calls = [{"id": "a1b2c3d4e", "function": call | {"arguments": parse(call["arguments"])}} for call in calls]
-    text = tokenizer.render_chat([{"role": "assistant", "content": "", "tool_calls": calls}])
-    return text.removeprefix("assistant:").rpartition(EOS)[0]
+    text = tokenizer.render_chat(
+        [{"role": "assistant", "content": "", "tool_calls": calls}], add_generation_prompt=False
+    )
+    return text.removeprefix("assistant:").removesuffix(EOS)
 
 
 def writing(tokenizer, text):
@@ -133,6 +136,7 @@ def ask(pair, text, **fields):
         reply, chunks = completions.create(**asked), list(completions.create(**asked, stream=True))
     [choice], parts = reply.choices, [chunk.choices[0] for chunk in chunks]
     assert "".join(part.delta.content or "" for part in parts) == (choice.message.content or "")
+    assert "".join(getattr(part.delta, "reasoning", "") for part in parts) == getattr(choice.message, "reasoning", "")
     streamed = [call.function.to_dict() for part in parts for call in part.delta.tool_calls or []]
     assert (streamed, parts[-1].finish_reason) == (calls_of(choice), choice.finish_reason)
     if choice.logprobs:
@@ -200,6 +204,53 @@ def test_text_around_calls_stops_and_reasoning(model_for):
     choice = ask(pair, f"<think>A <call> </think>{text}")
     assert (choice.message.content, calls_of(choice)) == ("<think>A <call> </think>", CALLS[:1])
     assert calls_of(ask(pair, '<call>{"name":"get_all","arguments":{}}</call>')) == [CALLS[1] | {"arguments": "{}"}]
+
+
+def thought_in(opening, closing):
+    return "{% if m.reasoning_content %}" + opening + "\n{{ m.reasoning_content }}" + closing + "{% endif %}"
+
+
+def cue(when_on, when_off):
+    return "{{ " + f"{when_off!r} if enable_thinking is false else {when_on!r}" + " }}"
+
+
+THINKERS = {  # an answer's reasoning, the prompt's end, and what the model writes around its reasoning
+    "qwen3.5": (thought_in("<think>", "</think>"), cue("<think>\n", "<think></think>\n"), "{}</think>\n\n"),
+    "gemma4": (
+        thought_in("<|channel>thought", "<channel|>"),
+        cue("", "<|channel>thought\n<channel|>"),
+        "<|channel>thought\n{}<channel|>",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", THINKERS)
+def test_reasoning_and_then_calls(model_for, kind):
+    thought, ending, written = THINKERS[kind]
+    _, tokenizer = pair = model_for(FORMATS[kind], thought, ending)
+    text = as_written(tokenizer, kind, CALLS)
+    choice = ask(pair, written.format("Try <call>.") + text, logprobs=True)
+    assert (choice.message.reasoning, choice.message.content, calls_of(choice)) == ("Try <call>.", None, CALLS)
+
+    answers = [{"role": "tool", "tool_call_id": call.id, "content": "wet"} for call in choice.message.tool_calls]
+    request = make_request({"messages": [*HI, choice.message, *answers]}, 0, job_defaults())
+    prompt = spelled(tokenizer, encode_prompt(request, tokenizer, pair[0].config).ids)
+    assert written.format("Try <call>.").strip() + text + f"{EOS}tool:wet" in prompt
+
+    ways = [{"thinking": False}, {"reasoning_effort": "none"}, {"enable_thinking": False}]
+    ways += [{"thinking": {"type": "disabled"}}, {"chat_template_kwargs": {"enable_thinking": False}}]
+    for off in ways:
+        with serving(pair, writing(tokenizer, "No")) as completions:
+            reply = completions.create(model="tiny", messages=HI, temperature=0, extra_body=off)
+        assert reply.choices[0].message.to_dict() == {"role": "assistant", "content": "No", "refusal": None}
+        assert reply.usage.prompt_tokens == len(tokenizer.encode_chat(HI, enable_thinking=False))
+    assert calls_of(ask(pair, text, reasoning_effort="none")) == CALLS
+
+
+def test_a_model_that_may_reason_can_call_at_once(model_for):
+    pair = model_for(FORMATS["gemma4"], *THINKERS["gemma4"][:2])
+    choice = ask(pair, as_written(pair[1], "gemma4", CALLS))
+    assert (choice.message.content, calls_of(choice)) == (None, CALLS) and "reasoning" not in choice.message.to_dict()
 
 
 def test_an_id_may_be_left_out(model_for):

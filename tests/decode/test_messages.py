@@ -35,8 +35,16 @@ def exchange(arguments, call_id="call_1", **fields):
         (template("{{ c.function.arguments }}"), exchange(CITY), exchange('{"city": "Tromsø"}')),
         (template(), [{"role": "assistant", "content": "a", "tool_calls": []}, *chat(user="b")], None),
         (template(), chat(developer="a", user="b"), chat(system="a", user="b")),
-        (template(PAIRS, "m.reasoning_content"), exchange(CITY, reasoning="a"), exchange(CITY, reasoning_content="a")),
-        (template(PAIRS, "m['thinking']"), exchange(CITY, reasoning_content="a"), exchange(CITY, thinking="a")),
+        (
+            template(PAIRS, "m.content ~ m.reasoning_content"),
+            exchange(CITY, reasoning="a"),
+            exchange(CITY, reasoning_content="a"),
+        ),
+        (
+            template(PAIRS, "m.content ~ m['thinking']"),
+            exchange(CITY, reasoning_content="a"),
+            exchange(CITY, thinking="a"),
+        ),
     ],
 )
 def test_the_template_gets_its_own_form(tmp_path, source, given, meant):

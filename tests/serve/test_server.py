@@ -344,6 +344,29 @@ def test_a_reply_with_a_call_can_be_sent_back(server):
 def test_our_own_options_are_extra_fields(server):
     [choice] = chat(server, extra_body={"choices": ["yes", "no"], "rank_choices": True}).choices
     assert choice.message.content == max(choice.choice_probs, key=choice.choice_probs.get)
+    assert choice.probability == pytest.approx(max(choice.choice_probs.values()))
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_search_among_choices_keeps_to_the_protocol(server, n):
+    labels = ["yes", "yes and no", "no", "é"]
+    fields = {"temperature": 0, "n": n, "logprobs": True, "top_logprobs": 2, "extra_body": {"choices": labels}}
+    [wanted] = generate(*server.pair, [HI], choices=labels)
+    reply, chunks = chat(server, **fields), [chunk.choices[0] for chunk in chat(server, **fields, stream=True)]
+    ChatCompletion.model_validate(reply.to_dict())
+    assert [(c.index, c.message.content, c.finish_reason) for c in reply.choices] == [
+        (i, wanted.text, "stop") for i in range(n)
+    ]
+    assert reply.usage.completion_tokens == n * wanted.completion_tokens
+    for choice in reply.choices:
+        assert bytes(byte for entry in choice.logprobs.content for byte in entry.bytes).decode() == wanted.text
+        assert "".join(chunk.delta.content or "" for chunk in chunks if chunk.index == choice.index) == wanted.text
+        assert choice.to_dict().get("probability") == wanted.probability
+
+
+def test_samples_differ_unless_the_temperature_is_0(server):
+    for fields, count in [({}, 4), ({"temperature": 0}, 1)]:
+        assert len({c.message.content for c in chat(server, n=4, seed=0, max_tokens=8, **fields).choices}) == count
 
 
 def test_what_cannot_be_done_is_named_in_the_reply(server):
@@ -410,6 +433,7 @@ def test_a_model_without_a_chat_template(tiny):
         (CHAT, {"stream_options": {"include_usage": True}}, "stream_options"),
         (CHAT, {"store": True}, "store"),
         (CHAT, {"reasoning_effort": "low"}, "reasoning_effort"),
+        (CHAT, {"reasoning_effort": "none", "thinking": True}, "reasoning_effort"),
         (CHAT, {"echo": True}, "echo"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "fly"}}}, "tool_choice"),
