@@ -10,6 +10,7 @@ from torch import nn
 from nanobatch.checkpoint.bridge import Bridged
 from nanobatch.checkpoint.export import write_model
 from nanobatch.checkpoint.files import ADAPTER_CONFIG, PACKED_KEY, WEIGHT_FILES, gist, holds, write_json
+from nanobatch.checkpoint.foreign import write_foreign
 from nanobatch.checkpoint.replacing import files_in, replacing, stale_files
 from nanobatch.model import Json, Transformer
 from nanobatch.tokenizer import Tokenizer, read_json
@@ -49,7 +50,7 @@ def save(model: nn.Module, tokenizer: Tokenizer, folder: str | Path, *, overwrit
             if isinstance(model, Transformer):
                 write_model(model, new)
             else:  # of a PEFT model, this writes the adapter
-                getattr(model.live, "save_pretrained", model.hf.save_pretrained)(str(new))
+                write_foreign(model, new)
                 (new / "README.md").unlink(missing_ok=True)  # PEFT's blank form would replace the user's text
             write_tokenizer(tokenizer, new, origin.generation_config)
         except (SafetensorError, OSError) as error:
