@@ -37,7 +37,14 @@ def nanobatch(name, device, dtype, quantize):
     from nanobatch import Engine, load
 
     engine = Engine(*load(name, device, dtype, quantize, trainable=False), quiet=True)
-    return lambda prompts: [first.text for [first] in sorted(engine.run(prompts), key=lambda own: own[0].index)]
+
+    def run(prompts):
+        results = sorted((first for [first] in engine.run(prompts)), key=lambda result: result.index)
+        if error := next((result.error for result in results if result.error), None):
+            sys.exit(error)
+        return [result.text for result in results]
+
+    return run
 
 
 def without_compiler(*arguments, **options):

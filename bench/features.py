@@ -74,9 +74,8 @@ def batch_size():
         curves[label] = own, limit
         rows.append([f"{label}, tok/s", *(f"{value:.0f}" for value in own)])
         rows.append(["share of the limit", *(f"{a / b:.0%}" for a, b in zip(own, limit, strict=True))])
-    figure = drawn(sizes, curves)
     if is_for_docs():
-        figure.savefig(ROOT / "docs/img/batch_size.png", dpi=110)
+        drawn(sizes, curves).savefig(ROOT / "docs/img/batch_size.png", dpi=110)
     machine = f"multiplies at {flops / 1e9:.0f} GFLOP/s and reads memory at {bytes_a_second / 1e9:.0f} GB/s"
     return f"{table(['rows', *sizes], rows)}\n\nThe machine {machine}."
 
