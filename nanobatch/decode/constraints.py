@@ -12,6 +12,7 @@ from nanobatch.request.result import Result
 from nanobatch.request.token_text import encode_continuation
 from nanobatch.schema import Guide, from_choices, from_gbnf, from_regex, from_schema
 from nanobatch.schema.automaton import Grammar
+from nanobatch.schema.logic import FORM_OF
 from nanobatch.schema.python_types import is_python_type, validated
 from nanobatch.tokenizer import Tokenizer
 
@@ -21,6 +22,7 @@ COMPILERS: dict[str, Callable[[Any], Grammar]] = {
     "json_schema": from_schema,
     "grammar": from_gbnf,
 }
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "definitions"}
 
 
 # `seam` is the white space at the boundary between prompt and text (see healing.py).
@@ -28,11 +30,24 @@ def guide_for(request: Request, tokenizer: Tokenizer, seam: str = "") -> tuple[G
     """The guide for the request's constraint, after `seam`; and whether that is a space, to strip from the text."""
     assert request.constraint is not None
     source = getattr(request, request.constraint)
+    if request.journal_version > 1:
+        check_schema(request.json_schema)
     try:  # as text, equal constraints are equal keys, and rows share one guide with all its cached masks
         key = source if is_python_type(source) else json.dumps(source)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{request.constraint} cannot be written as JSON: {error}") from None
     return cached_guide(request.constraint, key, tokenizer, seam)
+
+
+def check_schema(schema: Any) -> None:
+    """JSON Schema ignores unknown keys, so a sketch of the answer, such as {"city": "string"}, would allow anything."""
+    if not isinstance(schema, dict) or schema.keys() & FORM_OF.keys():
+        return
+    for key in map(str, schema):
+        if key not in ANNOTATIONS and not key.startswith("$"):
+            name = json.dumps(key[:40], ensure_ascii=False)
+            cure = f'{{"type": "object", "properties": {{{name}: {{"type": "string"}}}}, "required": [{name}]}}'
+            raise ValueError(f"json_schema has no keyword that limits the answer; for a field {name}, write {cure}")
 
 
 @lru_cache(maxsize=16)  # few, as a guide that has seen many states holds many masks

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
@@ -50,6 +50,28 @@ def score_task(request: Request, continuation: Any, tokenizer: Tokenizer, config
         return Task(prompt.request, [scoring_row(prompt.request, tokenizer, config, ids, given)], prompt.tokens_cut)
     except ValueError as error:
         raise ValueError(f"pair {request.index}: {error}") from None
+
+
+@dataclass(eq=False)
+class Reading(Task):
+    """Runs the tokens of a task that needs no model, for its hooks to see. What its one row writes is dropped."""
+
+    answered: Task = field(kw_only=True)
+
+    @property
+    def streamed(self) -> None:
+        return None
+
+    def outcomes(self) -> Iterator[Result]:
+        read = self.rows[0].result()
+        return (replace(read, sample=result.sample) if read.error else result for result in self.answered.outcomes())
+
+
+def reading(task: Task) -> Reading:
+    row, request = task.rows[0], replace(task.request, logits_processor=None)
+    tokens = row.tokens[: max(row.n_prompt, len(row.tokens) - 1)]  # a row's last new token is never fed
+    reader = Row(request, row.tokenizer, tokens, row.n_prompt, len(tokens) + 1)
+    return Reading(task.request, [reader], task.tokens_cut, answered=task)
 
 
 class Ranking(Task):

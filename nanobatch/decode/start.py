@@ -13,7 +13,7 @@ from nanobatch.decode.constraints import guide_for
 from nanobatch.decode.prompts import encode_prompt
 from nanobatch.decode.row import Row
 from nanobatch.decode.sampling import HUGE
-from nanobatch.decode.scoring import Ranking, choice_rows
+from nanobatch.decode.scoring import Ranking, choice_rows, reading
 from nanobatch.decode.task import Task, sharing, writing_row
 from nanobatch.model import Config
 from nanobatch.request.advice import warn_of_options
@@ -57,6 +57,11 @@ def check_batch_size(batch_size: int | None) -> int | None:
 
 def start_task(request: Request, tokenizer: Tokenizer, config: Config) -> Task:
     """Bad input raises nothing here: it gives rows that have failed already."""
+    task = new_task(request, tokenizer, config)
+    return reading(task) if request.hooks and task.done and task.rows[0].error is None else task
+
+
+def new_task(request: Request, tokenizer: Tokenizer, config: Config) -> Task:
     tokenizer = with_turn_end(tokenizer, request)
     if request.logits_processor is not None:
         request = replace(request, logits_processor=as_row_processor(request.logits_processor))

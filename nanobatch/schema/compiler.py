@@ -11,10 +11,10 @@ from __future__ import annotations
 
 import json
 import math
-import warnings
 from collections import deque
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
@@ -24,7 +24,6 @@ from nanobatch.schema import (
     ecma,
     logic,
     lookaround,
-    multiples,
     negation,
     numbers,
     repeats,
@@ -255,7 +254,7 @@ class Compiler:
         floats = NOTHING if is_whole else numbers.floats(lower, upper)
         if divisors := logic.values_of(shape, "multipleOf"):
             with naming_keywords(shape, "multipleOf"):
-                integers, floats = self.multiples(set(divisors), lower, upper, is_whole), NOTHING
+                integers, floats = self.multiples(set(divisors), integers, floats)
         is_fractional = bool(logic.values_of(shape, "fractional"))
         barred = [value for value in logic.barred_of(shape) if logic.type_of(value) in ("integer", "number")]
         if floats is not NOTHING and (self.is_compared or is_fractional or barred):
@@ -273,26 +272,20 @@ class Compiler:
             self.leaves[floats] = product.node(frozenset(), Symbol, numbers.EXACT_DIGITS + 1)
         return self.leaves[floats]
 
-    def multiples(self, divisors: set[float], lower: Bounds, upper: Bounds, is_whole: bool) -> Node:
+    def multiples(self, divisors: set[float], integers: Node, floats: Node) -> tuple[Node, Node]:
+        """Those of both that are multiples as decimals. 19.99 is one of 0.01, though 19.99 / 0.01 is not whole."""
         if all(logic.type_of(divisor) == "integer" and divisor > 0 for divisor in divisors):
             if (common := math.lcm(*map(int, divisors))) > MAX_DIVISOR:
                 raise ValueError(f"it is past the limit of {MAX_DIVISOR:,}")
             self.spend(10 * common)
-            both = [numbers.integers(lower, upper), numbers.multiples(common)]
-            return self.side_by_side(both, []).node(frozenset(), Symbol)
-        divisor = divisors.pop()
-        if divisors or not multiples.is_supported(divisor):
-            raise ValueError(f"it must be whole and positive, or a single 1/n with n up to {multiples.MAX_PARTS:,}")
-        if (key := (divisor, lower, upper, is_whole)) not in self.leaves:
-            self.spend(1000 + round(60 / divisor))
-            self.leaves[key] = multiples.multiples(*key)
-            if not is_whole and (example := multiples.left_out(divisor)):
-                warnings.warn(
-                    f"json_schema: 'multipleOf' {divisor} never writes the multiples that validators reject because "
-                    f"they divide floats, such as {example}; leave it out if the model must be free to write them",
-                    stacklevel=1,
-                )
-        return self.leaves[key]
+            return self.side_by_side([integers, numbers.multiples(common)], []).node(frozenset(), Symbol), NOTHING
+        divisor = Fraction(repr(divisors.pop()))
+        if divisors or divisor.numerator != 1 or divisor.denominator > MAX_DIVISOR:
+            raise ValueError(f"it must be whole and positive, or a single 1/n with n up to {MAX_DIVISOR:,}")
+        if floats is not NOTHING and (divisor, floats) not in self.leaves:
+            product = self.side_by_side([floats, numbers.decimal_multiples(divisor.denominator)], [])
+            self.leaves[divisor, floats] = product.node(frozenset(), Symbol, numbers.EXACT_DIGITS + 1)
+        return integers, self.leaves.get((divisor, floats), NOTHING)
 
     def search(self, pattern: str, spell: Spell = Symbol, exact: bool = False) -> Node:
         if (key := (pattern, spell, exact)) not in self.leaves:

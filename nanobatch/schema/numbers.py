@@ -15,7 +15,7 @@ import sys
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from nanobatch.schema.nodes import EMPTY, NOTHING, Choice, Junction, Node, Repeat, Sequence, Symbol, literal, span
 
@@ -151,6 +151,22 @@ def multiples(divisor: int) -> Node:
     for remainder, junction in enumerate(remainders):
         junction.edges = [(digits[d], remainders[(10 * remainder + d) % divisor]) for d in range(10)]
     return Sequence([Repeat(MINUS, 0, 1), remainders[0]])
+
+
+def decimal_multiples(n: int) -> Node:
+    """Numbers with a point that are multiples of 1/n, where n divides a power of ten."""
+    n_places = next(places for places in range(n) if 10**places % n == 0)
+    step = 10**n_places // n  # 1/n, in units of the last place
+
+    @cache
+    def digits(places: int, missing: int) -> Node:
+        """The last places, which must add `missing` to reach a multiple. Zeros at the end may be left out."""
+        unit = 10 ** (places - 1)
+        rests = {d: rest for d in range(10) if places and (rest := (missing - d * unit) % step) < unit}
+        options = Choice([Sequence([digit(d, d), digits(places - 1, rest)]) for d, rest in rests.items()])
+        return Repeat(options, int(missing > 0 or places == n_places), 1)
+
+    return Sequence([Repeat(MINUS, 0, 1), Repeat(DIGIT, 1), POINT, digits(n_places, 0)])
 
 
 def spellings(value: float) -> Node:

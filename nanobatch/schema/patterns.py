@@ -5,12 +5,13 @@ from __future__ import annotations
 from nanobatch.schema import lookaround
 from nanobatch.schema.automaton import Grammar
 from nanobatch.schema.nodes import EMPTY, Node, Spell, utf8
-from nanobatch.schema.regex import LooksAround, Regex, parse_regex
+from nanobatch.schema.regex import ECMA, LooksAround, Regex, parse_regex
 
 
 def translate(pattern: str, spell: Spell, exact: bool = False, around: Node = EMPTY) -> Node:
     """`around` matches the text before and after the pattern, except where an anchor forbids any."""
     parsed = parse_regex(pattern)
+    parsed.state.flags |= 0 if around is EMPTY else ECMA
     try:
         return Regex(spell, exact).translate(parsed, before=around, after=around)
     except LooksAround:

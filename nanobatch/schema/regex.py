@@ -19,7 +19,13 @@ from nanobatch.schema.nodes import EMPTY, EVERY, MAX_CHARACTERS, Choice, Node, R
 
 MAX_GROUP_DEPTH = 100
 MAX_CLASSES = 300  # different ones in a regex
-
+ECMA = re.LOCALE  # a flag that no text pattern can have marks a schema's: write only what JavaScript's classes match
+NOT_IN_ECMA = {  # what they lack of Python's
+    "ANY": span(0x0D, 0x0D) | span(0x2028, 0x2029),
+    "CATEGORY_WORD": span(0x80, 0x10FFFF),
+    "CATEGORY_SPACE": span(0x1C, 0x1F) | span(0x85, 0x85),
+    "CATEGORY_NOT_SPACE": span(0xFEFF, 0xFEFF),
+}
 
 re_parser = importlib.import_module("re._parser")
 re_compiler = importlib.import_module("re._compiler")
@@ -126,6 +132,9 @@ def characters_of(item: Any, flags: int, exact: bool) -> int:
         characters = characters_of(item, flags & ~re.IGNORECASE, exact)
         with_flag, without = (set(_finder(item, f).findall(_cased())) for f in (flags, flags & ~re.IGNORECASE))
         return characters ^ sum(1 << ord(character) for character in with_flag ^ without)
+    lacking = NOT_IN_ECMA.get(str(argument) if operator == "CATEGORY" else operator)
+    if lacking and flags & ECMA and not exact and not (operator == "ANY" and flags & re.DOTALL):
+        return characters_of(item, flags & ~ECMA, exact) & ~lacking
     if operator == "ANY":
         return EVERY if flags & re.DOTALL else ~(1 << ord("\n"))
     if operator == "LITERAL":
@@ -149,7 +158,7 @@ def characters_of(item: Any, flags: int, exact: bool) -> int:
 
 def _finder(item: Any, flags: int) -> Any:
     state = re_parser.State()
-    state.flags = flags & ~re.UNICODE if flags & re.ASCII else flags
+    state.flags = flags & ~(ECMA | (re.UNICODE if flags & re.ASCII else 0))
     return re_compiler.compile(re_parser.SubPattern(state, [item]))
 
 

@@ -88,3 +88,23 @@ def test_likely_tokens_carry_their_bytes(tiny, loop):
     (top,), pieces = result.top_logprobs, dict(enumerate(tiny[1].token_bytes))
     assert [bytes(entry["bytes"]) for entry in top] == [pieces.get(entry["id"], b"") for entry in top]
     assert len(top) == 448 and [entry["logprob"] for entry in top] == sorted((e["logprob"] for e in top), reverse=True)
+
+
+@pytest.mark.parametrize("schema", [{"city": "string"}, {"title": "string", "city": "string"}])
+def test_a_schema_with_no_keyword_is_refused_with_the_cure(tiny, schema):
+    with pytest.raises(ValueError, match="no keyword") as refusal:
+        generate(*tiny, "Hi", json_schema=schema)
+    cure = json.loads(str(refusal.value).partition("write ")[2])
+    assert list(json.loads(generate(*tiny, "Hi", json_schema=cure, max_new_tokens=12)[0].text)) == ["city"]
+    rows = [{"prompt": "Hi", "json_schema": given} for given in (schema, {}, True, {"$id": "a", "title": "Any"})]
+    assert [result.error is None for result in generate(*tiny, rows, max_new_tokens=4)] == [False, True, True, True]
+
+
+@both_loops
+@pytest.mark.parametrize(("options", "text"), [({"max_new_tokens": 0}, ""), ({"regex": "yes"}, "yes")])
+def test_hooks_see_the_prompt_of_a_row_that_needs_no_model(tiny, loop, options, text):
+    prompt, seen = {"prompt_ids": [5, 6, 7, 8]}, []
+    [result] = loop(*tiny, prompt, hooks={0: lambda row, positions, _: seen.extend(positions.tolist())}, **options)
+    assert (result.text, seen) == (text, list(range(4 + bool(text))))
+    with pytest.raises(ZeroDivisionError):
+        loop(*tiny, prompt, hooks={0: lambda *_: 1 / 0}, **options)

@@ -54,6 +54,17 @@ def test_javascript_agrees():
     assert json.loads(output.stdout) == [matching for matching, _ in CASES.values()]
 
 
+@pytest.mark.parametrize(
+    ("pattern", "both", "only_python"),
+    [(r"^\w+$", "cafe", "café"), (r"(?i)^[\w.]\b", "K", "é"), (r"^a\sb", "a b", "a\x85b"), (r"^.\S", "éé", "\ré")],
+)
+def test_a_class_writes_only_what_both_dialects_match(pattern, both, only_python):
+    grammar = from_schema({"type": "string", "pattern": pattern})
+    assert grammar.matches(dumps(both)) and not grammar.matches(dumps(only_python))
+    assert from_regex(pattern).matches(only_python)
+    assert not from_schema({"type": "string", "not": {"pattern": pattern}}).matches(dumps(only_python))
+
+
 def test_what_is_written_has_the_property():
     for text in random_texts({"type": "string", "pattern": r"^\p{Lu}+$", "maxLength": 6}, 20):
         assert {unicodedata.category(character) for character in json.loads(text)} <= {"Lu", "Cn"}  # Cn: newer

@@ -214,27 +214,22 @@ def test_multiples():
     assert [n for n in range(-60, 60) if grammar.matches(str(n))] == [-24, -12, 0, 12, 24, 36, 48]
 
 
-@pytest.mark.parametrize("divisor", [0.5, 0.1, 0.05, 0.01, 0.001])
-@pytest.mark.filterwarnings("ignore:json_schema")
-def test_multiples_of_a_fraction_pass_as_decimals_and_as_floats(divisor):
+@pytest.mark.parametrize("divisor", [0.5, 0.1, 0.05, 0.01, 0.001, 1 / 512])
+def test_multiples_of_a_fraction_are_those_of_exact_decimals(divisor):
     schema, rng = {"type": "number", "multipleOf": divisor, "exclusiveMinimum": -7.25}, random.Random(0)
-    grammar, validator = from_schema(schema), validator_for(schema)
-    for _ in range(3000):
-        step = decimal.Decimal(repr(divisor)) / rng.choice([1, 1, 1, 10])
-        number = round(decimal.Decimal(rng.uniform(-0.2, 1) * 10 ** rng.randint(0, 10)) / step) * step
-        is_valid = number % decimal.Decimal(repr(divisor)) == 0 and validator.is_valid(float(number))
-        text = repr(float(number))
-        assert grammar.matches(text) == is_valid or (is_valid and number > 10_000), text
-    assert_writes_valid(schema)
+    grammar, exact = from_schema(schema), decimal.Decimal(repr(divisor))
+    for _ in range(1000):
+        step = exact / rng.choice([1, 1, 1, 10])
+        number = round(decimal.Decimal(rng.uniform(-0.2, 1) * 10 ** rng.randint(0, 5)) / step) * step
+        assert grammar.matches(repr(float(number))) == (number % exact == 0 and number > -7.25), number
+    assert all(decimal.Decimal(text) % exact == 0 for text in random_texts(schema, 20))
 
 
-def test_the_multiples_that_floats_reject_are_named():
-    with pytest.warns(UserWarning, match="such as 0.07"):
-        grammar = from_schema({"multipleOf": 0.01, "maximum": 20})
-    assert [text for text in ("0.07", "0.08", "1", "1.5", "1.50", "20.01") if not grammar.matches(text)] == [
-        "0.07",
-        "20.01",
-    ]
+def test_every_price_can_be_written():
+    grammar = from_schema({"multipleOf": 0.01, "maximum": 20})
+    texts = ["0.07", "19.99", "1", "1.5", "1.50", "1.505", "20.01"]
+    assert [text for text in texts if not grammar.matches(text)] == ["1.505", "20.01"]
+    assert not from_schema({"type": "integer", "multipleOf": 0.01}).matches("1.5")
 
 
 # ---- Strings ----
