@@ -76,6 +76,10 @@ class Row:
     def done(self) -> bool:
         return self.error is not None or (self.finish_reason is not None and not self.unscored)
 
+    @property
+    def opener(self) -> int | None:
+        return None  # see reasoning.py
+
     @cached_property
     def stops(self) -> "Stops":
         return stops_for(*self.request.stops)

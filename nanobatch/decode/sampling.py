@@ -52,6 +52,8 @@ def steer(row: Row, scores: Tensor, bias: dict[int, float] | None) -> None:
         scores[upload([*counts], scores)] -= upload(penalties, scores)
     if request.logits_processor:
         run_processor(row, request.logits_processor, scores)
+    if (opener := row.opener) is not None:  # a mask must not make a model reason that would not have
+        scores[opener] = torch.where(scores[opener] < scores.max(), -math.inf, scores[opener])
 
 
 def adjust(row: Row, scores: Tensor) -> None:
