@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from nanobatch.tokenizer import Json, Tokenizer
+from nanobatch.tokenizer import MARK, Json, Tokenizer
 
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # one thing, under the names that it goes by
 
@@ -36,6 +36,21 @@ def for_template(message: Json, tokenizer: Tokenizer) -> Json:
     if "tool_call_id" in message:
         message["tool_call_id"] = id_for_template(message["tool_call_id"], tokenizer)
     return message
+
+
+def with_open_turn(chat: list[Json], tokenizer: Tokenizer) -> list[Json]:
+    """The chat, with the words before its last calls as a message of their own if the template needs that.
+
+    Gemma 4's writes such words after the tools' replies, and then ends the turn in which the model is to go on.
+    """
+    at = max((i for i, message in enumerate(chat) if message["role"] != "tool"), default=0)
+    last = chat[at]
+    if at == len(chat) - 1 or not (last.get("tool_calls") and last.get("content")):
+        return chat
+    calls = made_up_calls(arguments_for_template(ARGUMENTS, tokenizer)) | {"content": f"{MARK}words"}
+    if f"{MARK}words" not in render_answer(tokenizer, calls, made_up_reply()).partition(f"{MARK}reply")[2]:
+        return chat
+    return [*chat[:at], {"role": "assistant", "content": last["content"]}, last | {"content": ""}, *chat[at + 1 :]]
 
 
 def call_for_template(call: Any, tokenizer: Tokenizer) -> Any:
@@ -92,8 +107,8 @@ def needs_of(tokenizer: Tokenizer, source: str) -> tuple[bool, bool]:
 
     def takes(call_id: str) -> tuple[bool, bool]:
         """A template may check the id in the call, or only in the tool's reply."""
-        calls, reply = made_up_calls(arguments, 1, call_id), {"role": "tool", "tool_call_id": call_id, "content": "ok"}
-        return bool(render_answer(tokenizer, calls)), bool(render_answer(tokenizer, calls, reply | {"name": NAME}))
+        calls = made_up_calls(arguments, call_id=call_id)
+        return bool(render_answer(tokenizer, calls)), bool(render_answer(tokenizer, calls, made_up_reply(call_id)))
 
     return as_text, takes(CALL_ID) != takes(f"call_{CALL_ID}")
 
@@ -101,6 +116,10 @@ def needs_of(tokenizer: Tokenizer, source: str) -> tuple[bool, bool]:
 def made_up_calls(arguments: Json | str, count: int = 1, call_id: str = CALL_ID) -> Json:
     call = {"id": call_id, "type": "function", "function": {"name": NAME, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call] * count}
+
+
+def made_up_reply(call_id: str = CALL_ID) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "name": NAME, "content": f"{MARK}reply"}
 
 
 def render_answer(tokenizer: Tokenizer, *answer: Json) -> str:

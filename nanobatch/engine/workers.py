@@ -95,5 +95,6 @@ class MaskTimer:
             began = time.thread_time()
             with row.failing_alone():
                 row.allowed()
+                row.unnatural()
             seconds = min(time.thread_time() - began, LONGEST_COUNTED)
             self.seconds[row.guide] = 7 / 8 * self.seconds.get(row.guide, 0) + 1 / 8 * seconds

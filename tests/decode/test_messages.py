@@ -7,6 +7,7 @@ import transformers
 from test_chats import chat, prompt_of
 from tiny import save_tokenizer
 
+from nanobatch.decode.messages import with_open_turn
 from tokenizer import load_tokenizer
 
 CITY = {"city": "Tromsø"}
@@ -54,6 +55,17 @@ def test_the_template_gets_its_own_form(tmp_path, source, given, meant):
     )
     assert prompt_of(load_tokenizer(folder), {"messages": given}).ids == wanted["input_ids"]
     assert json.dumps(given) == before
+
+
+def test_words_before_a_call_stay_before_it(tmp_path):
+    """The second template has a habit of Gemma 4's: it writes replies within the calling message, before its words."""
+    replies = "{% if m.tool_calls %}call{{ messages[loop.index:] | map(attribute='content') | join }}{% endif %}"
+    late = "{% for m in messages %}" + replies + "{{ m.content if m.role != 'tool' }}{% endfor %}"
+    given = exchange(CITY, content="Wait.")
+    assert with_open_turn(given, load_tokenizer(save_tokenizer(tmp_path, chat_template=template()))) == given
+    tokenizer = load_tokenizer(save_tokenizer(tmp_path, chat_template=late))
+    assert tokenizer.render_chat(given) == "Rain?callwetWait."
+    assert tokenizer.render_chat(with_open_turn(given, tokenizer)) == "Rain?Wait.callwet"
 
 
 def test_ids_are_shortened_only_for_a_template_that_needs_it(tmp_path):
