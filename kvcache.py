@@ -15,8 +15,7 @@ So a column says nothing about where a token stands in its text. Who sees whom i
     logits = model(ids, positions, cache.step(positions))  # again for each step, with the new tokens only
 """
 
-from collections.abc import Callable
-from functools import cache
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -28,25 +27,27 @@ class KVCache:
         self.positions: Tensor | None = None  # (B, S): the position of every column so far, -1 for padding
         self.keys: dict[int, Tensor] = {}  # layer -> (B, KV, room, D), of which the first S columns are in use
         self.values: dict[int, Tensor] = {}
+        self.states: dict[int, Any] = {}  # row -> what recurrent layers keep in place of keys, if the model has any
 
-    def step(self, positions: Tensor) -> Callable[[int, Tensor, Tensor, Tensor, int | None], Tensor]:
-        """Add columns for new tokens at `positions` (B, T), and return the `attend` for the model's run on them."""
-        before = positions[:, :0] if self.positions is None else self.positions
-        self.positions = stored = torch.cat([before, positions], dim=1)
-        start = before.shape[1]
+    def step(self, positions: Tensor) -> Self:
+        """Add columns for new tokens at `positions` (B, T). The cache is then the `attend` for the model's run."""
+        self.new = positions
+        self.positions = positions if self.positions is None else torch.cat([self.positions, positions], dim=1)
+        self.masks: dict[int | None, Tensor] = {}  # layers with the same window share one
+        return self
 
-        @cache  # layers with the same window and device share one mask
-        def mask(window: int | None, device: torch.device) -> Tensor:
-            return visible(positions, stored, window).to(device)
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-            q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # (B, T, heads, D) -> (B, heads, T, D)
-            k = append(self.keys, layer, start, k)  # (B, KV, S, D)
-            v = append(self.values, layer, start, v)
-            mixed = F.scaled_dot_product_attention(q, k, v, mask(window, q.device), enable_gqa=True)
-            return mixed.transpose(1, 2)  # (B, T, H, D)
-
-        return attend
+    def __call__(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, window: int | None) -> Tensor:
+        """q (B, T, H, D) -> (B, T, H, D). Without k and v, it reads those that `layer` has stored."""
+        assert self.positions is not None
+        S, T = self.positions.shape[1], self.new.shape[1]
+        if k is not None and v is not None:
+            append(self.keys, layer, S - T, k.transpose(1, 2))  # (B, T, KV, D) -> (B, KV, T, D)
+            append(self.values, layer, S - T, v.transpose(1, 2))
+        if window not in self.masks:
+            self.masks[window] = visible(self.new, self.positions, window)
+        k, v, mask = self.keys[layer][:, :, :S], self.values[layer][:, :, :S], self.masks[window].to(q.device)
+        mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, enable_gqa=True)  # (B, H, T, D)
+        return mixed.transpose(1, 2)
 
 
 def visible(new: Tensor, stored: Tensor, window: int | None) -> Tensor:
@@ -58,8 +59,8 @@ def visible(new: Tensor, stored: Tensor, window: int | None) -> Tensor:
     return mask | (query < 0)  # a softmax over nothing is NaN, so padding looks at everything; nobody reads its result
 
 
-def append(buffers: dict[int, Tensor], layer: int, start: int, new: Tensor) -> Tensor:
-    """Write `new` (B, KV, T, D) into the layer's buffer from column `start`, and return all the columns in use."""
+def append(buffers: dict[int, Tensor], layer: int, start: int, new: Tensor) -> None:
+    """Write `new` (B, KV, T, D) into the layer's buffer from column `start`."""
     B, KV, T, D = new.shape
     end = start + T
     if layer not in buffers or end > buffers[layer].shape[2]:
@@ -69,4 +70,3 @@ def append(buffers: dict[int, Tensor], layer: int, start: int, new: Tensor) -> T
             larger[:, :, :start] = buffers[layer][:, :, :start]
         buffers[layer] = larger
     buffers[layer][:, :, start:end] = new
-    return buffers[layer][:, :, :end]

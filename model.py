@@ -12,7 +12,7 @@ import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,6 @@ class Config:
     norm_eps: float = 1e-5
     qk_norm: bool = False  # normalise each head's query and key
     parallel: bool = False  # the MLP runs beside attention rather than after it
-    parallel_norms: int = 2  # 1 if, side by side, the two share a norm
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
@@ -51,19 +50,22 @@ class Config:
     rope_frequencies: tuple[float, ...] = ()  # radians per position for each pair of channels; none: learned positions
     window: int | None = None  # a token sees only this many keys, its own included...
     windowed_layers: tuple[int, ...] = ()  # ...in these layers
-    local_rope_frequencies: tuple[float, ...] = ()  # of the windowed layers, if they have their own (Gemma)
-    no_rope_layers: tuple[int, ...] = ()  # NoPE: these layers learn of order from the causal mask alone (SmolLM3)
     rope_scale: float = 1.0  # YaRN lengthens queries and keys as it turns them, which sharpens attention
-    scale_dim: float | None = None  # divide attention scores by the root of this, in place of D's
     scale_embedding: bool = False  # multiply embeddings by sqrt(C)
-    post_norms: bool = False  # normalise what attention and the MLP write, as well as what they read
-    offset_norms: bool = False  # the checkpoint holds each norm's weight less 1
-    expert_layers: tuple[int, ...] = ()  # in these layers the MLP is a mixture...
-    n_experts: int = 0  # ...of this many MLPs...
-    expert_width: int = 0
-    experts_per_token: int = 0  # ...of which each token visits this many
-    normalize_experts: bool = False  # the shares of those that it visits add up to 1
     source: Json = field(default_factory=dict, compare=False, repr=False)  # its config.json, which `save` writes back
+
+    # A family with other parts, as in nanobatch/models/, has a subclass that overrides some of these.
+    def make_network(self) -> "Transformer":
+        return Transformer(self)
+
+    def make_block(self, layer: int) -> nn.Module:
+        return Block(self, layer)
+
+    def make_norm(self, width: int) -> nn.Module:
+        return nn.RMSNorm(width, self.norm_eps) if self.rms_norm else nn.LayerNorm(width, self.norm_eps)
+
+    def rope_of(self, layer: int) -> tuple[tuple[float, ...], float]:
+        return self.rope_frequencies, self.rope_scale
 
 
 # ---------------------------------------------------------------------------------------------------- the network
@@ -129,20 +131,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     n = cos.shape[-1]
     if n < x.shape[-1]:
         return torch.cat([rotate(x[..., :n], cos, sin), x[..., n:]], dim=-1)
-    return torch.addcmul(x * cos, x.roll(n // 2, dims=-1), sin)  # (a, b) -> (a cos - b sin, b cos + a sin)
-
-
-class WideRMSNorm(nn.RMSNorm):
-    """Gemma's weight is 1 + w. Half precision would round a small w away, so the sum is kept in float32."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.to(self.weight.dtype)).to(x.dtype)
-
-
-def make_norm(config: Config, width: int) -> nn.RMSNorm | nn.LayerNorm:
-    if config.offset_norms:
-        return WideRMSNorm(width, config.norm_eps)
-    return nn.RMSNorm(width, config.norm_eps) if config.rms_norm else nn.LayerNorm(width, config.norm_eps)
+    return x * cos + x.roll(n // 2, dims=-1) * sin  # (a, b) -> (a cos - b sin, b cos + a sin)
 
 
 def make_embedding(rows: int, width: int) -> nn.Embedding:
@@ -159,11 +148,10 @@ class Attention(nn.Module):
         self.n_heads, self.n_kv_heads, self.head_dim = config.n_heads, config.n_kv_heads, config.head_dim
         self.qkv = nn.Linear(config.width, (self.n_heads + 2 * self.n_kv_heads) * self.head_dim, config.qkv_bias)
         self.out = nn.Linear(self.n_heads * self.head_dim, config.width, config.out_bias)
-        self.q_norm = make_norm(config, self.head_dim) if config.qk_norm else None
-        self.k_norm = make_norm(config, self.head_dim) if config.qk_norm else None
+        self.q_norm = config.make_norm(self.head_dim) if config.qk_norm else None
+        self.k_norm = config.make_norm(self.head_dim) if config.qk_norm else None
         # attend always divides by sqrt(D), so any other scale goes into the query.
-        scale_dim = (config.scale_dim or self.head_dim) if config.scale_by_head_dim else 1
-        self.q_scale = math.sqrt(self.head_dim / scale_dim)
+        self.q_scale = 1.0 if config.scale_by_head_dim else math.sqrt(self.head_dim)
         if config.scale_by_layer:
             self.q_scale /= layer + 1
 
@@ -202,50 +190,22 @@ class MLP(nn.Module):
         return y
 
 
-class MixtureOfExperts(nn.Module):
-    """Many small MLPs. A router sends each token to a few, so a token pays for only a part of the weights."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.k, self.normalize = config.experts_per_token, config.normalize_experts
-        self.router = nn.Linear(config.width, config.n_experts, bias=False)
-        expert = replace(config, mlp_width=config.expert_width)
-        self.experts = nn.ModuleList(MLP(expert) for _ in range(config.n_experts))
-
-    def forward(self, x: Tensor) -> Tensor:
-        tokens = x.flatten(0, -2)  # (N, C)
-        shares, chosen = self.router(tokens).float().softmax(-1).topk(self.k)  # each (N, k)
-        if self.normalize:
-            shares = shares / shares.sum(-1, keepdim=True)
-        # Sort the N k visits by expert, so that each expert runs once, on all of its tokens.
-        order = chosen.flatten().argsort(stable=True)
-        queues = tokens[order // self.k].split(chosen.flatten().bincount(minlength=len(self.experts)).tolist())
-        answers = torch.cat([expert(queue) for expert, queue in zip(self.experts, queues, strict=True) if len(queue)])
-        answers = answers[order.argsort()].unflatten(0, (-1, self.k))  # back in the tokens' order: (N, k, C)
-        y: Tensor = (answers * shares[..., None].to(x.dtype)).sum(1)
-        return y.view_as(x)
-
-
 class Block(nn.Module):
     def __init__(self, config: Config, layer: int) -> None:
         super().__init__()
         self.parallel = config.parallel
-        self.attention_norm = make_norm(config, config.width)
-        self.attention = Attention(config, layer)
-        self.mlp_norm = None if config.parallel and config.parallel_norms == 1 else make_norm(config, config.width)
-        self.mlp = MixtureOfExperts(config) if layer in config.expert_layers else MLP(config)
-        self.post_attention_norm = make_norm(config, config.width) if config.post_norms else None
-        self.post_mlp_norm = make_norm(config, config.width) if config.post_norms else None
+        self.attention_norm = config.make_norm(config.width)
+        self.attention: nn.Module = Attention(config, layer)
+        self.mlp_norm = config.make_norm(config.width)
+        self.mlp: nn.Module = MLP(config)
 
     def forward(self, x: Tensor, rope: Rope | None, attend: Attend) -> Tensor:
-        normed = self.attention_norm(x)
-        update = self.attention(normed, rope, attend)
-        attended = x + (update if self.post_attention_norm is None else self.post_attention_norm(update))
-        if self.mlp_norm is not None:
-            normed = self.mlp_norm(x if self.parallel else attended)
-        update = self.mlp(normed)
-        y: Tensor = attended + (update if self.post_mlp_norm is None else self.post_mlp_norm(update))
-        return y
+        if self.parallel:
+            x = x + self.attention(self.attention_norm(x), rope, attend) + self.mlp(self.mlp_norm(x))
+        else:
+            x = x + self.attention(self.attention_norm(x), rope, attend)
+            x = x + self.mlp(self.mlp_norm(x))
+        return x
 
 
 class Transformer(nn.Module):
@@ -254,8 +214,8 @@ class Transformer(nn.Module):
         self.config = config
         self.embed = make_embedding(config.vocab_size, config.width)
         self.embed_position = None if config.rope_frequencies else make_embedding(config.context_length, config.width)
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
-        self.norm = make_norm(config, config.width)
+        self.blocks = nn.ModuleList(config.make_block(layer) for layer in range(config.n_layers))
+        self.norm = config.make_norm(config.width)
         self.head = nn.Linear(config.width, config.vocab_size, bias=False)
         if config.tied:
             self.head.weight = self.embed.weight
@@ -276,12 +236,9 @@ class Transformer(nn.Module):
 
     def ropes(self, positions: Tensor, dtype: torch.dtype) -> list[Rope | None]:
         """Each layer's RoPE tables, or None if it has none. Layers that turn alike share theirs."""
-        c = self.config
-        rope = local = rope_tables(c.rope_frequencies, positions, dtype, c.rope_scale) if c.rope_frequencies else None
-        if c.local_rope_frequencies:
-            local = rope_tables(c.local_rope_frequencies, positions, dtype)
-        layers = range(len(self.blocks))
-        return [None if i in c.no_rope_layers else local if i in c.windowed_layers else rope for i in layers]
+        kinds = [self.config.rope_of(layer) for layer in range(len(self.blocks))]
+        tables = {kind: rope_tables(kind[0], positions, dtype, kind[1]) for kind in set(kinds) if kind[0]}
+        return [tables.get(kind) for kind in kinds]
 
     def forward(
         self,
@@ -328,7 +285,7 @@ REQUIRED = object()
 
 
 class Unsupported(ValueError):
-    """A sound checkpoint whose maths this file lacks. `load` then turns to transformers' own modules."""
+    """A sound checkpoint whose maths we lack. `load` then turns to transformers' own modules."""
 
 
 @dataclass(frozen=True)
@@ -365,6 +322,9 @@ class Family:
     transposed: bool = False  # the blocks' matrices are stored as (in, out)
     grouped_qkv: bool = False  # the rows of qkv go group by group: its queries, its key, its value
     needs_float32: bool = False  # half precision changes too many of its tokens to be the default
+    config: type[Config] = Config
+    settle: Callable[[Json, Json], None] | None = None  # (settings, config.json): turns its own ingredients into fields
+    adapt: Callable[[str, Tensor], Tensor] | None = None  # (parameter, tensor): any other change to a stored tensor
 
 
 GPT2_NAMES = {
@@ -391,15 +351,8 @@ LLAMA_NAMES = {
     "mlp_norm": "post_attention_layernorm",
     "up": "mlp.gate_proj mlp.up_proj",
     "down": "mlp.down_proj",
-    "router": "mlp.gate",
     "norm": "norm",
     "head": "lm_head",
-}
-PHI_NAMES = LLAMA_NAMES | {"qkv": "self_attn.qkv_proj", "up": "mlp.gate_up_proj"}
-GEMMA_NAMES = LLAMA_NAMES | {
-    "post_attention_norm": "post_attention_layernorm",
-    "mlp_norm": "pre_feedforward_layernorm",
-    "post_mlp_norm": "post_feedforward_layernorm",
 }
 NEOX_NAMES = LLAMA_NAMES | {
     "embed": "embed_in",
@@ -408,13 +361,6 @@ NEOX_NAMES = LLAMA_NAMES | {
     "up": "mlp.dense_h_to_4h",
     "down": "mlp.dense_4h_to_h",
     "norm": "final_layer_norm",
-}
-FALCON_NAMES = NEOX_NAMES | {
-    "embed": "word_embeddings",
-    "blocks": "h",
-    "qkv": "self_attention.query_key_value",
-    "out": "self_attention.dense",
-    "norm": "ln_f",
 }
 
 COMMON: Json = {
@@ -447,36 +393,12 @@ NEOX = COMMON | {
     "rope_theta": Key("rotary_emb_base", float, 10000),
     "rope_fraction": Key("rotary_pct", float, 0.25),
 }
-FALCON = COMMON | {
-    "mlp_width": Key("ffn_hidden_size", int, None),
-    "activation": Key("activation", str, "gelu"),
-    "norm_eps": Key("layer_norm_epsilon", float, 1e-5),
-    "parallel": Key("parallel_attn", bool, True),
-    "qkv_bias": Key("bias", bool, False),
-    "out_bias": Key("bias", bool, False),
-    "mlp_bias": Key("bias", bool, False),
-    "tied": Key("tie_word_embeddings", bool, True),
-    "rope_theta": Key("rope_theta", float, 10000),
-}
-FALCON_7B = FALCON | {"multi_query": Key("multi_query", bool, True), "parallel_norms": 1}
-FALCON_40B = FALCON | {
-    "n_kv_heads": Key("num_kv_heads n_head_kv", int, None),
-    "parallel_norms": Key("num_ln_in_parallel_attn", int, 2),
-}
 GATED = COMMON | {
     "n_kv_heads": Key("num_key_value_heads", int, None),
     "mlp_width": Key("intermediate_size", int),
     "activation": Key("hidden_act", str, "silu"),
     "gated": True,
     "rope_theta": Key("rope_theta", float, 10000),
-}
-STABLELM = GATED | {
-    "context_length": Key("max_position_embeddings", int, 4096),
-    "norm_eps": Key("layer_norm_eps norm_eps", float, 1e-5),
-    "parallel": Key("use_parallel_residual", bool, False),
-    "parallel_norms": 1,
-    "qkv_bias": Key("use_qkv_bias", bool, False),
-    "rope_fraction": Key("partial_rotary_factor rope_pct", float, 0.25),
 }
 LLAMA = GATED | {
     "head_dim": Key("head_dim", int, None),
@@ -498,78 +420,21 @@ QWEN = LLAMA | {
     "first_windowed_layer": Key("max_window_layers", int, 28, may_be_zero=True),
     "layer_types": Key("layer_types", list, None),
 }
-QWEN_MOE = LLAMA | {
-    "context_length": Key("max_position_embeddings", int, 32768),
-    "qk_norm": True,
-    "window": Key("sliding_window", int, 4096),
-    "use_window": Key("use_sliding_window", bool, False),
-    "n_experts": Key("num_experts num_local_experts", int),
-    "expert_width": Key("moe_intermediate_size", int),
-    "experts_per_token": Key("num_experts_per_tok", int, 8),
-    "normalize_experts": Key("norm_topk_prob", bool, False),
-    "experts_every": Key("decoder_sparse_step", int, 1),
-    "dense_layers": Key("mlp_only_layers", list, None),
-}
-PHI = GATED | {
-    "context_length": Key("max_position_embeddings", int, 4096),
-    "trained_length": Key("original_max_position_embeddings", int, 4096),
-    "head_dim": Key("head_dim", int, None),
-    "rms_norm": True,
-    "norm_eps": Key("rms_norm_eps", float, 1e-5),
-    "rope_fraction": Key("partial_rotary_factor", float, 1),
-    "window": Key("sliding_window", int, None),
-}
-SMOLLM = LLAMA | {
-    "context_length": Key("max_position_embeddings", int, 32768),
-    "n_kv_heads": Key("num_key_value_heads", int, 4),
-    "tied": Key("tie_word_embeddings", bool, True),
-    "rope_theta": Key("rope_theta", float, 2e6),
-    "has_rope": Key("no_rope_layers", list, None),  # despite its name, 1 for a layer with RoPE
-    "no_rope_every": Key("no_rope_layer_interval", int, 4),
-    "window": Key("sliding_window", int, None),
-    "use_window": Key("use_sliding_window", bool, False),
-    "layer_types": Key("layer_types", list, None),
-}
-GEMMA = LLAMA | {
-    "vocab_size": Key("vocab_size", int, 262208),  # the larger models' configs leave out whatever is the default
-    "context_length": Key("max_position_embeddings", int, 131072),
-    "n_heads": Key("num_attention_heads", int, 8),
-    "n_kv_heads": Key("num_key_value_heads", int, 4),
-    "head_dim": Key("head_dim", int, 256),
-    "activation": Key("hidden_activation", str, "gelu_pytorch_tanh"),
-    "tied": Key("tie_word_embeddings", bool, True),
-    "scale_dim": Key("query_pre_attn_scalar", float, 256),
-    "rope_theta": Key("rope_theta", float, 1e6),
-    "local_rope_theta": Key("rope_local_base_freq", float, 10000),
-    "window": Key("sliding_window", int, 4096),
-    "full_every": Key("sliding_window_pattern", int, 6),
-    "layer_types": Key("layer_types", list, None),
-    **dict.fromkeys(["qk_norm", "post_norms", "offset_norms", "scale_embedding"], True),
-}
 
 FAMILIES = {
     "gpt2": Family(
         GPT2_NAMES, GPT2 | {"scale_by_layer": Key("scale_attn_by_inverse_layer_idx", bool, False)}, transposed=True
     ),
-    "gpt_bigcode": Family(GPT2_NAMES, GPT2 | {"multi_query": Key("multi_query", bool, True)}, grouped_qkv=True),
     "gpt_neox": Family(NEOX_NAMES, NEOX, grouped_qkv=True, needs_float32=True),
-    "falcon": Family(FALCON_NAMES, FALCON_7B, grouped_qkv=True),
-    "falcon_40b": Family(FALCON_NAMES, FALCON_40B, grouped_qkv=True),
-    "stablelm": Family(LLAMA_NAMES, STABLELM),
     "llama": Family(LLAMA_NAMES, LLAMA),
     "mistral": Family(LLAMA_NAMES, MISTRAL),
     "qwen2": Family(LLAMA_NAMES, QWEN | {"qkv_bias": True, "out_bias": False}),
     "qwen3": Family(LLAMA_NAMES, QWEN | {"qk_norm": True, "head_dim": Key("head_dim", int, 128)}),
-    "qwen3_moe": Family(LLAMA_NAMES, QWEN_MOE),
-    "phi3": Family(PHI_NAMES, PHI),
-    "smollm3": Family(LLAMA_NAMES, SMOLLM),
-    "gemma3_text": Family(GEMMA_NAMES, GEMMA),
 }
 
 
 # ------------------------------------------------------------------------------------ from config.json to a Config
 
-OLD_MODEL_TYPES = {"RefinedWebModel": "falcon", "RefinedWeb": "falcon_40b", "stablelm_epoch": "stablelm"}
 # These change the maths, so to ignore one would be to give wrong text without a word.
 OTHER_MATHS = (
     "quantization_config", "add_cross_attention", "alibi", "qk_layernorm", "use_bidirectional_attention",
@@ -577,7 +442,7 @@ OTHER_MATHS = (
 )  # fmt: skip
 
 
-def read_config(folder: Path) -> tuple[Json, Family, Config]:
+def read_config(folder: Path, respell: Callable[[Json], Json] = dict) -> tuple[Json, Family, Config]:
     path = folder / "config.json"
     if not path.is_file():
         raise FileNotFoundError(f"{folder} has no config.json; give the folder of a model in the transformers format")
@@ -585,9 +450,7 @@ def read_config(folder: Path) -> tuple[Json, Family, Config]:
         raw = json.loads(path.read_bytes())
         if not isinstance(raw, dict):
             raise ValueError("it must hold a JSON object")
-        if raw.get("model_type") == "gemma3":  # the larger Gemmas also read pictures; take the text model alone
-            raw |= Key("text_config", dict).read(raw) | {"model_type": "gemma3_text"}
-            raw = {key: value for key, value in raw.items() if key not in ("text_config", "vision_config")}
+        raw = respell(raw)
         family = find_family(raw)
         return raw, family, make_config(raw, family)
     except ValueError as error:
@@ -595,14 +458,12 @@ def read_config(folder: Path) -> tuple[Json, Family, Config]:
 
 
 def find_family(raw: Json) -> Family:
-    model_type = Key("model_type", str).read(raw)
-    name = OLD_MODEL_TYPES.get(model_type, model_type)
-    if name == "falcon" and raw.get("new_decoder_architecture"):
-        name = "falcon_40b"
+    name = Key("model_type", str).read(raw)
     if name not in FAMILIES:
-        raise Unsupported(f"model_type {model_type!r} is not supported by model.py")
+        raise Unsupported(f"model_type {name!r} is not supported by model.py")
+    honoured = [key.spellings for key in FAMILIES[name].settings.values() if isinstance(key, Key)]
     for key in OTHER_MATHS:
-        if raw.get(key):
+        if raw.get(key) and key not in honoured:
             raise Unsupported(f"{key} is not supported by model.py")
     if raw.get("is_causal") is False:
         raise ValueError("is_causal=false is not supported")
@@ -618,89 +479,48 @@ def make_config(raw: Json, family: Family) -> Config:
     settings.setdefault("context_length", 2048)
     settings.setdefault("mlp_width", 4 * settings["width"])
     settings.setdefault("head_dim", settings["width"] // settings["n_heads"])
-    settings.setdefault("n_kv_heads", 1 if settings.pop("multi_query", False) else settings["n_heads"])
+    if family.settle is not None:
+        family.settle(settings, raw)
+    settings.setdefault("n_kv_heads", settings["n_heads"])
     if settings["head_dim"] == 0 or settings["n_heads"] % settings["n_kv_heads"]:
         raise ValueError("{n_heads} heads do not fit {n_kv_heads} KV heads and a width of {width}".format(**settings))
-    if settings.get("experts_per_token", 0) > settings.get("n_experts", 0):
-        raise ValueError("a token cannot visit {experts_per_token} of {n_experts} experts".format(**settings))
     if settings.get("activation") not in ACTIVATIONS:
         raise Unsupported(f"the activation {settings.get('activation')!r} is not supported by model.py")
-    settle_layers(settings)
+    settle_windows(settings)
     if "rope_theta" in family.settings:
         settle_rope(settings, raw)
-    return Config(**settings, source=raw)
+    return family.config(**settings, source=raw)
 
 
-def settle_layers(settings: Json) -> None:
-    """Which layers have no RoPE, a window, or experts. A config lists them, or gives a rule such as "every fourth"."""
-    layers = range(settings["n_layers"])
-
-    def every(n: int) -> list[int]:
-        return [i for i in layers if (i + 1) % n == 0]
-
-    full = [*range(settings.pop("first_windowed_layer", 0)), *every(settings.pop("full_every", len(layers) + 1))]
-    if period := settings.pop("no_rope_every", None):
-        has_rope = settings.pop("has_rope", [i not in every(period) for i in layers])
-        if len(has_rope) < len(layers):
-            raise ValueError("no_rope_layers must say 0 or 1 for each layer")
-        full = [i for i in layers if has_rope[i]]
-        settings["no_rope_layers"] = tuple(i for i in layers if not has_rope[i])
-    kinds = settings.pop("layer_types", ["full_attention" if i in full else "sliding_attention" for i in layers])
+def settle_windows(settings: Json) -> None:
+    """Which layers have a window. A config lists them, or names the first."""
+    layers, first = range(settings["n_layers"]), settings.pop("first_windowed_layer", 0)
+    kinds = settings.pop("layer_types", ["full_attention" if i < first else "sliding_attention" for i in layers])
     if len(kinds) != len(layers) or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
         raise ValueError("layer_types must say full_attention or sliding_attention for each layer")
     if settings.pop("use_window", True) and "window" in settings:
         settings["windowed_layers"] = tuple(i for i in layers if kinds[i] == "sliding_attention")
-    dense = settings.pop("dense_layers", [])
-    if period := settings.pop("experts_every", None):
-        settings["expert_layers"] = tuple(i for i in every(period) if i not in dense)
 
 
 def settle_rope(settings: Json, raw: Json) -> None:
-    """Newer configs keep everything about RoPE in one dict, which wins. Gemma's has a part for each kind of layer."""
+    """Newer configs keep all about RoPE in rope_parameters. Older ones, and model cards, add rope_scaling."""
     old, new = (Key(name, dict, None).read(raw) or {} for name in ("rope_scaling", "rope_parameters"))
-    rope, fraction = old or new, settings.pop("rope_fraction", None)
-    if theta := settings.pop("local_rope_theta", None):
-        local, rope = (Key(kind, dict, None).read(new) or {} for kind in ("sliding_attention", "full_attention"))
-        if Key("rope_type type", str, "default").read(local) != "default":
-            raise Unsupported("RoPE scaling in sliding layers is not supported by model.py")
-        frequencies = unscaled_frequencies(local, theta, fraction, settings["head_dim"])
-        rope, settings["local_rope_frequencies"] = rope | old, tuple(frequencies.tolist())
-    theta = settings.pop("rope_theta", 10000)
-    frequencies = unscaled_frequencies(rope, theta, fraction, settings["head_dim"])
-
-    # Scaling lets a model read past the length that it was trained on, by slowing the pairs down.
-    kind, context = Key("rope_type type", str, "default").read(rope), settings["context_length"]
-    stated = Key("original_max_position_embeddings", int, None)
-    trained = settings.pop("trained_length", None) or stated.read(raw) or stated.read(rope) or context
-    factor = Key("factor", float, None).read(rope) or context / trained
-    scale = Key("attention_factor", float, None).read(rope)
-    if kind == "linear":  # all alike
-        frequencies /= Key("factor", float).read(rope)
-    elif kind == "llama3":  # slow pairs are slowed by the factor, fast ones left alone, those between blended
-        factor, low, high = (Key(name, float).read(rope) for name in ("factor", "low_freq_factor", "high_freq_factor"))
-        fast = ((trained * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-        frequencies *= fast + (1 - fast) / factor
-    elif kind == "longrope" or "short_factor" in rope:  # each pair by a factor of its own
-        slowing = Key("short_factor", list).read(rope)
-        if len(slowing) != len(frequencies) or not all(type(x) in (int, float) and x > 0 for x in slowing):
-            raise ValueError(f"short_factor must list {len(frequencies)} positive numbers")
-        frequencies /= torch.tensor(slowing, device="cpu")
-        settings["rope_scale"] = scale or math.sqrt(1 + math.log(max(factor, 1), trained))
-        settings["context_length"] = min(context, trained)  # beyond it other factors apply, to the cached keys too
-    elif kind == "yarn":  # as llama3, but the blend goes by a pair's number
-        slow = yarn_ramp(rope, len(frequencies), rope.get("rope_theta") or theta, trained)
-        frequencies *= 1 - slow + slow / factor
-        weights = [Key(name, float, None, may_be_zero=True).read(rope) for name in ("mscale", "mscale_all_dim")]
-        above, below = (1 + 0.1 * w * math.log(max(factor, 1)) for w in (weights if all(weights) else (1, 0)))
-        settings["rope_scale"], settings["context_length"] = scale or above / below, max(context, int(trained * factor))
-    elif kind not in ("default", "dynamic"):  # dynamic scaling only starts past the context length, where rows end
+    rope = settings.pop("rope_parameters", new) | old
+    kind = Key("rope_type type", str, None).read(old) or Key("rope_type type", str, "default").read(rope)
+    if kind not in ROPE_SCALINGS:
         raise Unsupported(f"RoPE scaling of type {kind!r} is not supported by model.py")
-    settings["rope_frequencies"] = tuple(frequencies.tolist())
+    theta = settings.pop("rope_theta", 10000)
+    rope["rope_theta"] = Key("rope_theta", float, None).read(rope) or theta
+    stated = Key("original_max_position_embeddings", int, None)
+    trained = settings.pop("trained_length", None) or stated.read(raw) or stated.read(rope)
+    rope["trained_length"] = trained or settings["context_length"]
+    frequencies = unscaled_frequencies(rope, settings.pop("rope_fraction", None), settings["head_dim"])
+    settings["rope_frequencies"] = tuple(ROPE_SCALINGS[kind](frequencies, rope, settings).tolist())
 
 
-def unscaled_frequencies(rope: Json, theta: float, fraction: float | None, head_dim: int) -> Tensor:
+def unscaled_frequencies(rope: Json, fraction: float | None, head_dim: int) -> Tensor:
     """How fast each pair of channels turns, in radians per position: from 1 down to nearly 1 / theta."""
-    theta = Key("rope_theta", float, None).read(rope) or theta
+    theta = Key("rope_theta", float).read(rope)
     stated_fraction = Key("partial_rotary_factor", float, None).read(rope)
     if fraction is None and stated_fraction not in (None, 1):
         raise ValueError("partial_rotary_factor is not supported in a family that turns whole heads")
@@ -712,20 +532,27 @@ def unscaled_frequencies(rope: Json, theta: float, fraction: float | None, head_
     return frequencies
 
 
-def yarn_ramp(rope: Json, pairs: int, theta: float, trained: int) -> Tensor:
-    """0 for pairs that go round 32 times or more in the trained length, rising to 1 for those that do not once."""
-    turns = Key("beta_fast", float, None).read(rope) or 32, Key("beta_slow", float, None).read(rope) or 1
-    first, last = (pairs * math.log(trained / (2 * math.pi * n), theta) for n in turns)  # the pair that does n turns
-    if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
-    return ((torch.arange(pairs, device="cpu") - first) / (last - first or 0.001)).clamp(0, 1)
+def llama3_scaling(frequencies: Tensor, rope: Json, settings: Json) -> Tensor:
+    """Slow pairs are slowed by the factor, fast ones left alone, and those between blended."""
+    factor, low, high = (Key(name, float).read(rope) for name in ("factor", "low_freq_factor", "high_freq_factor"))
+    fast = ((rope["trained_length"] * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+    scaled: Tensor = frequencies * (fast + (1 - fast) / factor)
+    return scaled
+
+
+# Scaling lets a model read past the length that it was trained on, by slowing the pairs down.
+ROPE_SCALINGS: dict[str, Callable[[Tensor, Json, Json], Tensor]] = {
+    "default": lambda frequencies, rope, settings: frequencies,
+    "dynamic": lambda frequencies, rope, settings: frequencies,  # it only starts past the context, where rows end
+    "linear": lambda frequencies, rope, settings: frequencies / Key("factor", float).read(rope),
+    "llama3": llama3_scaling,
+}
 
 
 # ------------------------------------------------------------------------------- from safetensors files to a model
 
-PREFIX = re.compile(r"^((transformer|gpt_neox|model|language_model)\.)+")  # some checkpoints have it and some do not
-SYNONYMS = {"embed_out": "lm_head", "ln_attn": "input_layernorm", "ln_mlp": "post_attention_layernorm"}
+PREFIX = re.compile(r"^((transformer|gpt_neox|model|language_model|_orig_mod)\.)+")  # not all checkpoints have it
+SYNONYMS = {"embed_out": "lm_head"}
 
 
 def standard_name(stored: str) -> str:
@@ -737,9 +564,7 @@ def stored_names(parameter: str, family: Family) -> list[str]:
     """What a checkpoint calls a parameter: blocks.3.mlp.down.weight -> [layers.3.mlp.down_proj.weight]."""
     *path, module, kind = parameter.split(".")
     block = f"{family.names['blocks']}.{path[1]}." if path else ""
-    names = family.names[module]
-    if "experts" in path:
-        names = names.replace("mlp.", f"mlp.experts.{path[-1]}.")
+    names = family.names[module].replace("mlp.", ".".join(path[2:]) + ".")  # an expert is an MLP by another path
     return [f"{block}{name}.{kind}" for name in names.split()]
 
 
@@ -752,16 +577,14 @@ def arrange(parameter: str, parts: list[Tensor], family: Family, config: Config)
     if family.grouped_qkv and ".qkv." in parameter:  # q q k v q q k v -> q q q q k k v v
         groups = tensor.unflatten(0, (KV, H // KV + 2, D))
         tensor = torch.cat([part.flatten(0, 2) for part in groups.split_with_sizes([H // KV, 1, 1], dim=1)])
-    if config.offset_norms and parameter.endswith("norm.weight"):
-        tensor = 1 + tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    return tensor
+    return tensor if family.adapt is None else family.adapt(parameter, tensor)
 
 
 def from_pretrained(folder: str | Path, device: str | torch.device = "cpu") -> Transformer:
-    """The float32 model in a checkpoint's folder. checkpoint/ adds closer checks, adapters and other precisions."""
+    """The float32 model in a checkpoint's folder. nanobatch.load adds closer checks, adapters and precisions."""
     _, family, config = read_config(Path(folder))
     with torch.device("meta"):  # shapes without memory: random weights would only be thrown away
-        model = Transformer(config)
+        model = config.make_network()
     try:
         stored: dict[str, Tensor] = {}
         for path in Path(folder).glob("model*.safetensors"):

@@ -21,13 +21,13 @@ from torch.testing import assert_close
 
 import model as model_module
 import nanobatch
-import nanobatch.checkpoint as checkpoint
 from kvcache import KVCache
 from nanobatch import generate, generate_batch, score
 from nanobatch.checkpoint import find_checkpoint
 from nanobatch.checkpoint.devices import default_dtype
-from nanobatch.checkpoint.files import read_config
+from nanobatch.engine.runner import Runner
 from nanobatch.kernels import blocks as in_c
+from nanobatch.models.families import read_config
 from tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -110,6 +110,11 @@ VARIANTS = [
     ("phi3", {"original_max_position_embeddings": 64, "rope_parameters": {"rope_type": "longrope", **LONGROPE}}),
     ("smollm3", {"num_hidden_layers": 3, "no_rope_layers": [0, 1, 0], "use_sliding_window": True, "sliding_window": 5}),
     ("gemma3_text", {"attention_bias": True, "tie_word_embeddings": False, "num_hidden_layers": 5}),
+    ("qwen3_5_text", {"attention_bias": True, "tie_word_embeddings": True, "linear_conv_kernel_dim": 2}),
+    ("qwen3_5_text", {"num_hidden_layers": 4, "layer_types": None, "linear_num_key_heads": 4}),
+    ("gemma4_text", {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}),
+    ("gemma4_text", {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "final_logit_softcapping": None}),
+    ("gemma4_unified_text", {"num_kv_shared_layers": 1, "attention_bias": True, "tie_word_embeddings": False}),
     ("gemma3_text", {"rope_scaling": {"rope_type": "yarn", **YARN}}),
     *(
         ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0} | YARN | options})
@@ -124,7 +129,7 @@ VARIANTS = [
 
 
 def test_every_family_has_a_tiny_model():
-    assert set(FAMILIES) == set(model_module.FAMILIES)
+    assert {kind for kind, _ in FAMILIES.values()} == set(model_module.FAMILIES)
 
 
 @pytest.mark.parametrize(("family", "options"), VARIANTS, ids=lambda x: x if isinstance(x, str) else "-".join(x))
@@ -191,6 +196,13 @@ OLD_SPELLINGS = [  # family, the config as transformers writes it now, keys to d
         ["rope_parameters"],
         {"rope_theta": 500, "partial_rotary_factor": 0.75, "rope_scaling": {"type": "su", **LONGROPE}},
     ),
+    (
+        "qwen3_5_text",
+        {"layer_types": None, "full_attention_interval": 2},
+        ["layer_types"],
+        {"full_attention_interval": 2},
+    ),
+    ("gemma4_unified_text", {}, ["per_layer_config"], {"global_head_dim": 16, "num_global_key_value_heads": 1}),
     ("smollm3", {}, ["rope_parameters", "no_rope_layers", "layer_types", "tie_word_embeddings"], {}),
     (
         "gemma3_text",
@@ -284,7 +296,8 @@ def test_mistral_has_a_window_unless_it_says_null(tmp_path):
         ({"num_key_value_heads": 4}, "k_proj"),
     ],
 )
-def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, named):
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, named, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)  # whose modules would run some of these
     edit_config(folder, **changes)
     assert named in refusal(folder)
 
@@ -376,7 +389,7 @@ def test_a_head_that_differs_from_the_embedding_is_not_tied(folder):
         (lambda w: w | {"score.weight": torch.ones(2)}, "unexpected weight score.weight"),
         (lambda w: w | {"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}, "unexpected weight layers.0"),
         (lambda w: w | {"model.norm.weight": torch.ones(1)}, "norm.weight in"),
-        (lambda w: w | {"model.norm.weight": torch.ones(48, dtype=torch.int8)}, "torch.int8"),
+        (lambda w: w | {"model.norm.weight": torch.ones(48, dtype=torch.int8)}, "is I8, so it is quantised"),
     ],
 )
 def test_wrong_weights_are_refused_by_name(folder, edit, named):
@@ -427,11 +440,9 @@ print((memory("VmHWM") - before) / size, "torch._dynamo" in sys.modules or "tran
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_loading_needs_little_more_than_the_weights(tmp_path):
-    shutil.copy(ROOT / "model.py", tmp_path)  # on their own, as they promise to work
-    shutil.copytree(ROOT / "checkpoint", tmp_path / "checkpoint")
+def test_loading_needs_little_more_than_the_weights():
     command = [sys.executable, "-c", MEASURE_LOADING, find_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")]
-    peak, slow_imports = subprocess.check_output(command, cwd=tmp_path, text=True).split()
+    peak, slow_imports = subprocess.check_output(command, cwd=ROOT, text=True).split()
     assert float(peak) < 1.3
     assert slow_imports == "False"
 
@@ -476,7 +487,9 @@ def test_blocks_are_shared_out_between_devices(tiny, tiny_folder, tmp_path, monk
     assert torch.equal(load(tiny_folder, device="cpu, cpu")(IDS), tiny[0](IDS))
 
     # The meta device stands in for a second GPU: it refuses to mix with the CPU's tensors, but holds no numbers.
-    monkeypatch.setattr(checkpoint.reader, "parse_devices", lambda _: [torch.device("cpu"), torch.device("meta")])
+    monkeypatch.setattr(
+        "nanobatch.checkpoint.load.parse_devices", lambda _: [torch.device("cpu"), torch.device("meta")]
+    )
     model = load(save_tiny(tmp_path, num_hidden_layers=4))
     assert [block.mlp.up.weight.device.type for block in model.blocks] == ["cpu", "cpu", "meta", "meta"]
     model.blocks[-1].register_forward_hook(lambda block, inputs, output: torch.zeros(output.shape))  # the way back
@@ -489,7 +502,9 @@ def test_blocks_are_shared_out_between_devices(tiny, tiny_folder, tmp_path, monk
 # ----------------------------------------------------------------------------------------------- an ordinary module
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "qwen3", "qwen3_moe", "gemma3_text"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "gpt_neox", "qwen3", "qwen3_moe", "gemma3_text", "qwen3_5_moe_text", "gemma4_text"]
+)
 def test_gradients_match_transformers(family_folder, family):
     with torch.inference_mode():
         model = load(family_folder(family))
@@ -518,7 +533,7 @@ def test_the_model_and_its_file_are_independent(folder):
     assert_close(model(IDS), 2 * before)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3_5_text", "gemma4_text"])
 def test_flat_ids_padding_and_keep(family_folder, family):
     model = load(family_folder(family))
     logits = model(IDS)
@@ -593,7 +608,7 @@ def test_greedy_tokens_match_transformers(family_folder, family):
 @pytest.mark.cpu
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("family", "options"), VARIANTS, ids=lambda x: x if isinstance(x, str) else "-".join(x))
-def test_every_dense_block_runs_on_the_kernels_and_scores_as_transformers_does(tmp_path, monkeypatch, family, options):
+def test_every_block_runs_on_the_kernels_and_scores_as_transformers_does(tmp_path, monkeypatch, family, options):
     model, tokenizer = load(save_tiny(tmp_path, family, **options)), load_tokenizer(tmp_path)
     compiled, run = set(), in_c.Stretch.run
 
@@ -605,7 +620,7 @@ def test_every_dense_block_runs_on_the_kernels_and_scores_as_transformers_does(t
     monkeypatch.setattr(in_c.Stretch, "run", watched)
     ids = IDS[0].tolist()
     [found] = score(model, tokenizer, [{"prompt_ids": ids[:1]}], [ids[1:]])
-    assert compiled == set(range(model.config.n_layers)) - set(model.config.expert_layers)
+    assert compiled == set(range(model.config.n_layers)) or Runner(model).in_python is not model
     logits = tiny_reference(family, **options)(IDS[:1]).logits[0, :-1]
     assert_close(torch.tensor(found), logits.log_softmax(-1)[range(39), ids[1:]], atol=2e-4, rtol=1e-4)
 

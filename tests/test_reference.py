@@ -1,24 +1,22 @@
-"""The folders against the five root files: the same text, and no edit to the five passed over in silence."""
+"""The package against the five root files: the same text, and no edit to the five passed over in silence."""
 
-import inspect
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
 from scripted import both_loops, random_prompts, tokens, with_eos
-from tiny import CHAT_TEMPLATE, DEVICE, FAMILIES, save_tiny
+from tiny import DEVICE, FAMILIES, save_tiny
 
 from generate import generate_tokens, main
 from model import from_pretrained
-from nanobatch import load
-from nanobatch.engine import edits
+from nanobatch import checksums, generate, load
 
-FILES, FOLDERS = ["generate", "model", "kvcache", "tokenizer", "constrain"], ["nanobatch"]
+FILES = ["generate", "model", "kvcache", "tokenizer", "constrain"]
 ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -55,66 +53,82 @@ def test_both_commands_write_the_same_text(capsys, name):
     assert texts[0] == texts[1] and len(texts[0]) == 5
 
 
-def test_the_checksums_are_those_of_the_root_files():
-    """If this fails after an edit, make the same edit in the folders, and then copy the new number."""
-    assert {part: edits.checksum(part) for part in edits.UNEDITED} == edits.UNEDITED
+def test_the_checksums_are_those_of_the_scripts():
+    """If this fails after an edit, make the same edit in the package; checksums.py says how to accept it."""
+    assert not {script: names for script in checksums.SCRIPTS if (names := checksums.edited(script))}
 
 
 def test_only_code_counts_as_an_edit():
     code = 'from model import x\ndef f():\n    return "#a"\n'
     remarks = '"""Mine."""\nfrom model import x  # why\n\ndef f():\n    # "hm\n    return "#a"\n'
-    assert edits.code_only(remarks) == edits.code_only(code)
-    assert edits.code_only(code.replace("#a", "#b")) != edits.code_only(code)
+    assert checksums.code_only(remarks) == checksums.code_only(code)
+    assert checksums.code_only(code.replace("#a", "#b")) != checksums.code_only(code)
 
 
-def root_functions_run(argv):
-    """(file, qualified name) of each function of the five that a command calls."""
-    seen = set()
+@pytest.fixture
+def fork(tmp_path, tiny_folder):
+    """Edits a copy of the source. That gives a function which runs the command there."""
 
-    def note(frame, event, argument):
-        seen.add(frame.f_code)
+    def run(*flags):
+        job = ["--prompts", ROOT / "examples/prompts.txt", "--model", tiny_folder, "--max-new-tokens", "4", *flags]
+        return subprocess.run([sys.executable, "generate.py", *job], cwd=tmp_path, capture_output=True, text=True)
 
-    threading.setprofile(note)
-    sys.setprofile(note)
-    try:
-        assert main(argv) == 0
-    finally:
-        sys.setprofile(None)
-        threading.setprofile(None)
-    ours = [code for code in seen if Path(code.co_filename).parent == ROOT]
-    return {(Path(code.co_filename).name, code.co_qualname.partition(".<locals>")[0]) for code in ours}
+    def edit(*changes):
+        for name in FILES:
+            shutil.copy(ROOT / f"{name}.py", tmp_path)
+        shutil.copytree(ROOT / "nanobatch", tmp_path / "nanobatch")
+        for name, old, new in changes:
+            source = (tmp_path / name).read_text(encoding="utf-8")
+            assert old in source
+            (tmp_path / name).write_text(source.replace(old, new), encoding="utf-8")
+        return run
+
+    return edit
 
 
-@pytest.mark.cpu
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3_text", "qwen3_moe"])
-def test_what_only_the_reference_runs_is_watched(tmp_path, family):
-    folder = save_tiny(tmp_path, family, chat_template=CHAT_TEMPLATE)
-    (tmp_path / "prompts.txt").write_text("Hello </s>\n")
-    flags = ["--prompts", str(tmp_path / "prompts.txt"), "--model", str(folder), "--max-new-tokens", "3"]
-    by_the_folders = root_functions_run(flags)  # first, as some functions are cached
-    mirrored = inspect.getsource(__import__("nanobatch.engine.compiled").engine.compiled.checksums)
-    watched = {function.__qualname__ for function in edits.FUNCTIONS.values()}
-    for file, name in root_functions_run([*flags, "--reference"]) - by_the_folders:
-        assert file in edits.UNEDITED or name in watched or name in mirrored, name
+def texts_of(output):
+    return [json.loads(line)["text"] for line in output.splitlines()]
 
 
 @pytest.mark.parametrize("loop", [[], ["--plain"]], ids=["engine", "plain"])
-def test_an_edit_gets_one_line_where_it_is_not_run(tmp_path, tiny_folder, loop):
-    for name in FILES:
-        shutil.copy(ROOT / f"{name}.py", tmp_path)
-    for name in FOLDERS:
-        shutil.copytree(ROOT / name, tmp_path / name)
-    changes = {
-        "kvcache.py": ("(key <= query)", "(key == query)"),
-        "generate.py": ("logits.argmax()", "logits.argmin()"),
-        "constrain.py": ("# the last code point", "# a reader's remark"),
-    }
-    for name, (old, new) in changes.items():
-        source = (tmp_path / name).read_text(encoding="utf-8")
-        assert old in source
-        (tmp_path / name).write_text(source.replace(old, new), encoding="utf-8")
-    flags = ["--prompts", ROOT / "examples/prompts.txt", "--model", tiny_folder, "--max-new-tokens", "2", *loop]
-    done = subprocess.run([sys.executable, "generate.py", *flags], cwd=tmp_path, capture_output=True, text=True)
+def test_an_edit_gets_one_line_where_it_may_not_be_run(fork, loop):
+    done = fork(
+        ("kvcache.py", "(key <= query)", "(key == query)"),
+        ("generate.py", "logits.argmax()", "logits.argmin()"),
+        ("constrain.py", "# the last code point", "# a reader's remark"),
+        ("tokenizer.py", 'decode(errors="replace")', 'decode(errors="ignore")'),
+        ("model.py", "copy=True", "copy=False"),
+    )(*loop)
     said = [line for line in done.stderr.splitlines() if "--reference" in line]
-    named = [name for line in said for name in changes if name in line]
-    assert done.returncode == 0 and named == (["generate.py"] if loop else ["generate.py", "kvcache.py"])
+    named = [re.search(r"(\w+)\.py has been edited \((\w+)", line).groups() for line in said]
+    expected = [
+        ("generate", "sample"),
+        ("kvcache", "visible"),
+        ("model", "from_pretrained"),
+        ("tokenizer", "Tokenizer"),
+    ]
+    assert done.returncode == 0 and named == [pair for pair in expected if not (loop and pair[0] == "kvcache")]
+    assert not re.search(r"\d{6}", "".join(said))
+
+
+def test_an_edit_to_the_weights_or_the_table_is_run(fork, tiny, capsys):
+    run = fork(
+        ("model.py", "torch.cat(parts) if", "-torch.cat(parts) if"),
+        ("model.py", "FAMILIES = {", 'FAMILIES = {"mine": Family(LLAMA_NAMES, LLAMA),'),
+    )
+    done, prompts = run(), (ROOT / "examples/prompts.txt").read_text().splitlines()
+    unedited = [result.text for result in generate(*tiny, prompts, max_new_tokens=4, token_healing=False)]
+    assert texts_of(done.stdout) == texts_of(run("--reference").stdout) != unedited and "edited" not in done.stderr
+
+
+def test_a_new_argument_or_flag_points_to_the_loop_that_has_it(fork):
+    run = fork(
+        ("model.py", "q, k, v, self.window)", "q, k, v, self.window, 2.0)"),
+        (
+            "generate.py",
+            '    parser.add_argument("--regex"',
+            '    parser.add_argument("--tau")\n    parser.add_argument("--regex"',
+        ),
+    )
+    for done in run(), run("--tau", "3"):
+        assert done.returncode == 2 and "Traceback" not in done.stderr and "--reference" in done.stderr.splitlines()[-1]

@@ -1,6 +1,7 @@
 """Tiny checkpoints, written by transformers, with every parameter random and a small tokenizer built by hand."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -22,6 +23,13 @@ SIZES = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "m
 GROUPED = SIZES | {"intermediate_size": 80, "num_key_value_heads": 2}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 8, "sliding_window_pattern": 2}
+LINEAR, FULL, SLIDING = "linear_attention", "full_attention", "sliding_attention"
+DELTA = {"linear_key_head_dim": 12, "linear_value_head_dim": 36, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+QWEN3_5 = GROUPED | DELTA | {"head_dim": 16, "num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR]}
+GEMMA4 = GROUPED | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 8, "final_logit_softcapping": 30.0}
+GEMMA4 |= {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2}
+INPUTS = {"vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 12}
+LESSON = ["gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"]  # the families of model.py itself
 FAMILIES = {  # name -> model_type, config
     "gpt2": ("gpt2", GPT2),
     "gpt_bigcode": ("gpt_bigcode", GPT2),
@@ -37,6 +45,13 @@ FAMILIES = {  # name -> model_type, config
     "phi3": ("phi3", GROUPED | {"hidden_size": 64, "partial_rotary_factor": 0.75, "sliding_window": 8}),
     "smollm3": ("smollm3", GROUPED | {"no_rope_layer_interval": 2}),
     "gemma3_text": ("gemma3_text", GROUPED | GEMMA),
+    "qwen3_5_text": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 20}),
+    "gemma4_text": ("gemma4_text", GEMMA4 | INPUTS | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+    "gemma4_unified_text": (
+        "gemma4_unified_text",
+        GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
 }
 
 
@@ -61,12 +76,19 @@ def tiny_reference(family="llama", **config_overrides):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.dim() >= 2:
+        if name.endswith(("conv1d.weight", "shared_expert_gate.weight")):  # too narrow to be centred
+            parameter.data = noise * 0.5
+        elif parameter.dim() >= 2:
             noise -= noise.mean(0) + noise.mean(1, keepdim=True)  # or GELU's positive mean favours a few tokens
             parameter.data = noise * 1.5 / config.hidden_size**0.5
         else:
             parameter.data = 0.1 * noise if name.endswith("bias") else 1 + 0.2 * noise
     for module in model.modules():
+        if re.fullmatch("Qwen3_5.*RMSNorm", type(module).__name__):  # it adds 1 itself
+            module.weight.data -= 1
+        if hasattr(module, "layer_scalar"):
+            module.layer_scalar.fill_(0.9)
+            module.self_attn.q_norm.weight.data *= 0.4  # Gemma 4 does not scale its scores
         if isinstance(module, torch.nn.Embedding):
             module.weight.data *= 2 / getattr(module, "scalar_embed_scale", 1)
     return model.eval()

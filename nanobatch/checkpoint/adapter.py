@@ -19,6 +19,7 @@ from nanobatch.checkpoint.files import (
     unpickle,
 )
 from nanobatch.model import Json, Key
+from nanobatch.models.families import NOT_TEXT
 
 # The name of one of its tensors: a module of the base model, and a part for it. "weight" and "bias" replace the base's.
 TENSOR = re.compile(
@@ -47,6 +48,8 @@ class Adapter:
             if not (match := TENSOR.fullmatch(name.replace(".modules_to_save.", "."))):
                 raise ValueError(f"the adapter {folder} has the tensor {name}, which no plain LoRA has; {USE_PEFT}")
             module = standard_name(match[1])
+            if module.startswith(NOT_TEXT):  # the usual targets match layers there too
+                continue
             self.paths[module] = match[1]
             self.parts.setdefault(module, {})[match[2]] = tensor
         if not self.parts:

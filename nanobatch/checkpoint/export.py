@@ -14,16 +14,16 @@ from nanobatch.checkpoint.packed_format import write_packed
 from nanobatch.checkpoint.reader import empty_model
 from nanobatch.checkpoint.weights import stacked_rows, stored_names
 from nanobatch.model import (
-    OLD_MODEL_TYPES,
     Config,
     Family,
     Json,
     Key,
     Transformer,
-    WideRMSNorm,
     find_family,
     make_config,
 )
+from nanobatch.models.gemma4 import GemmaConfig
+from nanobatch.models.variants import WideRMSNorm
 
 PREFIXES = {
     "wte": "transformer.",
@@ -47,16 +47,18 @@ def write_model(model: Transformer, folder: Path) -> None:
     tensors: dict[str, Tensor] = {}
     for name, tensor in model.state_dict().items():
         if isinstance(model.get_submodule(name.rpartition(".")[0]), WideRMSNorm):
-            tensor = (tensor - 1).to(dtype)
+            tensor = (tensor - 1 if getattr(config, "offset_norms", False) else tensor).to(dtype)
         if name != "head.weight" or not config.tied:
             tensors |= stored_form(name, tensor, family, config)
+    if isinstance(config, GemmaConfig):
+        tensors = as_gemma4_stores(tensors, config)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     write_json(folder / "config.json", raw | {"dtype": str(dtype).removeprefix("torch.")})
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # which is written for its owner alone
 
 
 def is_packed(module: nn.Module) -> bool:
-    """Whether it is a layer of engine/packed.py, which this folder can do without."""
+    """Whether it is a layer of kernels/packed.py."""
     return hasattr(module, "panels")
 
 
@@ -84,7 +86,7 @@ def as_json(config: Config) -> tuple[Json, Family]:
     raw = {key: value for key, value in config.source.items() if key not in ("auto_map", PACKED_KEY)}
     if "torch_dtype" in raw:
         raw.setdefault("dtype", raw.pop("torch_dtype"))
-    loaded, is_old = make_config(raw, family), raw["model_type"] in OLD_MODEL_TYPES
+    loaded, is_old = make_config(raw, family), raw.pop("old_model_type", None)
     changed = {f.name for f in fields(config) if getattr(config, f.name) != getattr(loaded, f.name)}
     for setting, key in family.settings.items():
         if isinstance(key, Key):
@@ -96,10 +98,6 @@ def as_json(config: Config) -> tuple[Json, Family]:
                 raw[names[0]] = raw.pop(name)
     if is_old:
         raw.pop("architectures", None)
-        kind = OLD_MODEL_TYPES[raw["model_type"]]
-        raw |= {"model_type": "falcon", "new_decoder_architecture": True} if "40b" in kind else {"model_type": kind}
-    if raw["model_type"] == "gemma3_text":
-        raw["architectures"] = ["Gemma3ForCausalLM"]  # even if it came with a half that reads pictures
 
     again = make_config(raw, family)
     if lost := [f.name for f in fields(config) if f.compare and getattr(config, f.name) != getattr(again, f.name)]:
@@ -120,7 +118,16 @@ def stored_form(parameter: str, tensor: Tensor, family: Family, config: Config) 
         names = ["embed_out.weight"] if embed == "embed_in" else names
     else:
         names = [PREFIXES.get(embed, "model.") + name for name in names]
-    if embed == "word_embeddings" and config.parallel and config.parallel_norms == 2:  # Falcon 40B
+    if embed == "word_embeddings" and config.parallel and getattr(config, "parallel_norms", 2) == 2:  # Falcon 40B
         names = [n.replace("input_layernorm", "ln_attn").replace("post_attention_layernorm", "ln_mlp") for n in names]
     parts = tensor.split_with_sizes(stacked_rows(len(names), tensor.shape, config))
     return {name: part.contiguous() for name, part in zip(names, parts, strict=True)}
+
+
+def as_gemma4_stores(tensors: dict[str, Tensor], config: GemmaConfig) -> dict[str, Tensor]:
+    """transformers reads its experts only as two tensors for each layer."""
+    for experts in (f"model.layers.{layer}.experts" for layer in range(config.n_layers) if config.n_experts):
+        for kinds in ("gate", "up"), ("down",):
+            each = [tensors.pop(f"{experts}.{i}.{kind}_proj.weight") for i in range(config.n_experts) for kind in kinds]
+            tensors[f"{experts}.{'_'.join(kinds)}_proj"] = torch.cat(each).unflatten(0, (config.n_experts, -1))
+    return {name.replace("layer_scalar.weight", "layer_scalar"): tensor for name, tensor in tensors.items()}

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from nanobatch.checkpoint.reader import Reader, linears_of
 from nanobatch.kernels.packed import PackedEmbedding, PackedLinear, Tensors, pack_floats
 from nanobatch.kernels.quantize import QuantizedLinear, quantize
-from nanobatch.model import Rope, Transformer, attend_causal
+from nanobatch.kvcache import KVCache
+from nanobatch.model import Attend, Rope, Transformer
+from nanobatch.models.variants import CachedTransformer
 
 CPU = torch.device("cpu")
 CALIBRATION_TOKENS = 32
@@ -23,14 +25,14 @@ def read_packed(reader: Reader, bits: int | None, packs_floats: bool) -> Transfo
     read_ends(reader, bits, packs_floats)
     is_calibrated = bits in (8, 4)
     if is_calibrated:
-        x, ropes = made_up_inputs(model)
+        x, ropes, attend = made_up_inputs(model)
     for layer, (prefix, block, device) in enumerate(reader.blocks()):
         linears = linears_of(block) if bits or packs_floats else {}
         reader.fill(prefix, CPU, but={f"{prefix}.{path}.weight" for path in linears})
         make = partial(packed_layer, reader, prefix, bits)
         made: dict[str, PackedLinear] = {}
         if is_calibrated:
-            x, made = calibrate(block, make, x, ropes[layer])
+            x, made = calibrate(block, make, x, ropes[layer], attend)
         for path in linears:  # calibration misses an expert that none of its tokens visits
             block.set_submodule(path, made.get(path) or make(path))
         block.to(device)
@@ -58,6 +60,12 @@ def read_ends(reader: Reader, bits: int | None, packs_floats: bool) -> None:
     elif isinstance(model.head, nn.Linear) and packs_floats:
         tensors = dict(model.embed.named_buffers()) if model.config.tied else lossless(take(head_name), reader)
         model.set_submodule("head", PackedLinear(model.head, tensors))
+    if isinstance(table := getattr(model, "embed_inputs", None), nn.Embedding) and packs_floats:  # Gemma 4's second
+        tensors = lossless(take("embed_inputs.weight"), reader)
+        model.set_submodule("embed_inputs", PackedEmbedding(table, tensors, reader.dtype))
+    if isinstance(linear := getattr(model, "project_inputs", None), nn.Linear):
+        packed = PackedLinear(linear, lossless(take("project_inputs.weight"), reader))
+        model.set_submodule("project_inputs", packed.to(device))
     reader.fill_ends()
     model.head.to(device)
 
@@ -82,23 +90,26 @@ def packed_layer(
 # the same channels for any text, so a short run of arbitrary tokens finds them.
 
 
-def made_up_inputs(model: Transformer) -> tuple[Tensor, list[Rope | None]]:
-    """The first block's input (T, C), and each block's RoPE tables."""
-    positions = torch.arange(min(CALIBRATION_TOKENS, model.config.context_length), device=CPU)
+def made_up_inputs(model: Transformer) -> tuple[Tensor, list[Rope | None], Attend]:
+    """The first block's input (1, T, C), each block's RoPE tables, and their `attend`."""
+    positions = torch.arange(min(CALIBRATION_TOKENS, model.config.context_length), device=CPU)[None]
     ids = (positions + 1) * 7919 % model.config.vocab_size  # a prime, to spread them over the vocabulary
-    x = model.embedded(ids.to(model.device), positions.to(model.device))
-    return x.cpu().double(), model.ropes(positions, torch.float64)
+    tokens = ids.to(model.device), positions.to(model.device)
+    attend: Attend = KVCache().step(positions)
+    if isinstance(model, CachedTransformer):
+        attend = model.for_blocks(*tokens, attend, torch.float64 if model.device == CPU else None)
+    return model.embedded(*tokens).cpu().double(), model.ropes(positions, torch.float64), attend
 
 
 def calibrate(
-    block: nn.Module, make: Callable[[str, Tensor], PackedLinear], x: Tensor, rope: Rope | None
+    block: nn.Module, make: Callable[[str, Tensor], PackedLinear], x: Tensor, rope: Rope | None, attend: Attend
 ) -> tuple[Tensor, dict[str, PackedLinear]]:
     """Run x through a block, and make each linear layer as its inputs arrive. Returns the output and the layers."""
     made: dict[str, PackedLinear] = {}
 
     def run(path: str, inputs: Tensor) -> Tensor:
         inputs = inputs.bfloat16().float()
-        made[path] = made.get(path) or make(path, inputs)
+        made[path] = made.get(path) or make(path, inputs.flatten(0, -2))
         outputs: Tensor = made[path](inputs)
         return outputs.double()
 
@@ -106,4 +117,4 @@ def calibrate(
     twin = copy.deepcopy(block).double()  # it is small, as its matrices are still empty
     for path, linear in linears_of(twin).items():
         vars(linear)["forward"] = partial(run, path)
-    return twin(x, rope, partial(attend_causal, torch.arange(len(x), device=CPU))), made
+    return twin(x, rope, attend), made

@@ -11,10 +11,15 @@ from tqdm import tqdm
 
 from nanobatch.checkpoint.adapter import Adapter
 from nanobatch.checkpoint.devices import default_dtype, exclusive
-from nanobatch.checkpoint.files import ADAPTER_CONFIG, WEIGHT_FILES, read_config
+from nanobatch.checkpoint.files import ADAPTER_CONFIG, WEIGHT_FILES
 from nanobatch.checkpoint.hub import find_checkpoint, holds
 from nanobatch.checkpoint.weights import Weights, check_names, read_parameter, settle_ends
-from nanobatch.model import Config, Transformer, WideRMSNorm
+from nanobatch.model import Config, Transformer
+from nanobatch.models.families import read_config
+from nanobatch.models.variants import WideRMSNorm
+
+# Routers and gates are small, and rounding them would send tokens to other experts, or add up in a state.
+NEVER_ROUNDED = ("router", "router.scores", "shared_gate", "to_beta", "to_decay")
 
 
 @contextmanager
@@ -110,7 +115,7 @@ class Reader:
 
 def empty_model(config: Config) -> Transformer:
     with torch.device("meta"):  # shapes without memory: random weights would only be thrown away
-        return Transformer(config)
+        return config.make_network()
 
 
 def read_model(reader: Reader) -> Transformer:
@@ -123,6 +128,5 @@ def read_model(reader: Reader) -> Transformer:
 
 
 def linears_of(block: nn.Module) -> dict[str, nn.Linear]:
-    """All but a router, which is small, and which would send tokens to other experts if it were rounded."""
     linears = {path: module for path, module in block.named_modules() if isinstance(module, nn.Linear)}
-    return {path: linear for path, linear in linears.items() if path != "mlp.router"}
+    return {path: linear for path, linear in linears.items() if not path.endswith(NEVER_ROUNDED)}

@@ -1,22 +1,27 @@
 """A checkpoint's tensors, laid out as model.py has them. Whatever is missing, spare or damaged is an error."""
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from nanobatch.checkpoint.adapter import Adapter
 from nanobatch.checkpoint.devices import DTYPES
-from nanobatch.checkpoint.files import PACKED_FILE, damaged, quantised_ways, uninterrupted, unpickle, weight_files
-from nanobatch.model import Config, Family, Transformer, Unsupported, arrange, standard_name
+from nanobatch.checkpoint.files import PACKED_FILE, damaged, quantised_ways, unpickle, weight_files
+from nanobatch.checksums import edited
+from nanobatch.model import Config, Family, Json, Transformer, arrange, standard_name
 from nanobatch.model import stored_names as stored_names
+from nanobatch.models.families import NOT_TEXT
 
 JUNK = re.compile(r"(^|\.)((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")  # saved masks and RoPE tables
 QUANTISED = re.compile(r"\.(qweight|scales|absmax|SCB|weight_scale(_inv)?)$")  # of GPTQ, AWQ, MLX, bitsandbytes, FP8
-VISION = ("vision_tower.", "multi_modal_projector.")  # the half of a large Gemma that reads pictures
+STACKED_EXPERTS = re.compile(r"(.*\bexperts)\.(gate_up|down)_proj")  # all of a layer's in one tensor (E, out, in)
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 MISMATCH = "check that config.json and the weights belong to the same causal language model"
 
 
@@ -26,10 +31,12 @@ class Weights:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.places: dict[str, tuple[Path, str]] = {}  # name in one standard spelling -> file, name in the file
+        self.pieces: dict[str, tuple[int, slice]] = {}  # of those that are only a part of the tensor in that place
+        self.headers: dict[Path, tuple[int, Json]] = {}  # where each safetensors file's data begins, and its tensors
         self.unpickled: dict[Path, dict[str, Tensor]] = {}  # what is left of each .bin file, which is read whole
         files = weight_files(folder)
         if folder / PACKED_FILE in files:
-            raise ValueError(f"{folder / PACKED_FILE} is read only by `load`, and with the config.json saved beside it")
+            raise ValueError(f"{folder / PACKED_FILE} is read only with the config.json that was saved beside it")
         self.mapped = all(path.suffix == ".safetensors" for path in files)
         for path, listed in files.items():
             try:
@@ -38,30 +45,55 @@ class Weights:
                 raise damaged(path, error) from error
             for stored in names:
                 name = standard_name(stored)
-                if not JUNK.search(name) and not name.startswith(VISION):
+                if not JUNK.search(name) and not name.startswith(NOT_TEXT):
                     self.places[name] = path, stored
+        for match in filter(None, map(STACKED_EXPERTS.fullmatch, list(self.places))):
+            self.unstack(*match.groups())
 
     def names_in(self, path: Path) -> list[str]:
         if not self.mapped:
             return list(self.unpickle(path))
-        with safe_open(path, "pt") as file:
-            return list(file.keys())
+        with safe_open(path, "np") as checked:
+            names = list(checked.keys())
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            self.headers[path] = 8 + size, json.loads(file.read(size))
+        return names
 
     def unpickle(self, path: Path) -> dict[str, Tensor]:
         if path not in self.unpickled:
             self.unpickled[path] = unpickle(path)
         return self.unpickled[path]
 
+    def unstack(self, experts: str, kinds: str) -> None:
+        """Name each expert's matrices, as other checkpoints do."""
+        shape = self.read(stacked := f"{experts}.{kinds}_proj").shape
+        if len(shape) == 3:
+            place, rows = self.places.pop(stacked), shape[1] // len(kinds.split("_"))
+            for expert in range(shape[0]):
+                for i, kind in enumerate(kinds.split("_")):
+                    name = f"{experts}.{expert}.{kind}_proj.weight"
+                    self.places[name], self.pieces[name] = place, (expert, slice(i * rows, (i + 1) * rows))
+
     def read(self, name: str) -> Tensor:
         path, stored = self.places[name]
         try:
-            if not self.mapped:
-                return self.unpickle(path)[stored]
-            with uninterrupted(), safe_open(path, "pt") as file:  # opened anew, so that its pages go with the tensor
-                tensor: Tensor = file.get_tensor(stored)
-                return tensor
+            tensor = self.map(path, stored) if self.mapped else self.unpickle(path)[stored]
         except Exception as error:
             raise damaged(path, error) from error
+        if tensor is None or tensor.dtype not in DTYPES.values():
+            kind = self.headers[path][1][stored]["dtype"] if tensor is None else tensor.dtype
+            raise ValueError(f"{name} in {self.folder} is {kind}, so it is quantised; {quantised_ways()}")
+        return tensor[self.pieces[name]] if name in self.pieces else tensor
+
+    def map(self, path: Path, stored: str) -> Tensor | None:
+        """Its own bytes alone, which go when it does. safetensors would map the whole file, and parse it, for each."""
+        data, header = self.headers[path]
+        start, end = header[stored]["data_offsets"]
+        if (dtype := FLOATS.get(header[stored]["dtype"])) is None:
+            return None
+        memory = np.memmap(path, np.uint8, "c", data + start, end - start)
+        return torch.from_numpy(memory).view(dtype).view(header[stored]["shape"])
 
     def forget(self, name: str) -> None:
         path, stored = self.places.pop(name)
@@ -91,8 +123,9 @@ def settle_ends(config: Config, family: Family, weights: Weights, adapter: Adapt
 def check_names(model: Transformer, family: Family, weights: Weights) -> None:
     wanted = {name for parameter, _ in model.named_parameters() for name in stored_names(parameter, family)}
     found = set(weights.places)
-    if any(name.endswith("experts.gate_up_proj") for name in found):
-        raise Unsupported(f"{weights.folder}: experts that are stored as one tensor are not supported by model.py")
+    for layer, source in enumerate(getattr(model.config, "sources", ())):  # Gemma 4 has these even where it reads none
+        spare = (f"layers.{layer}.self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm"))
+        found.difference_update(spare if source != layer else ())
     if quantised := sorted(name for name in found - wanted if QUANTISED.search(name)):
         raise ValueError(f"{weights.folder} is quantised (it has {quantised[0]}); {quantised_ways()}")
     for problem, names in (("lacks the weight", wanted - found), ("has the unexpected weight", found - wanted)):
@@ -112,7 +145,7 @@ def read_parameter(
 ) -> list[Tensor]:
     """Take one parameter's tensors out of the checkpoint, merge the adapter, and check them for model.py.
 
-    Those that are only stacked, such as q, k and v, stay apart, which saves a copy.
+    Those that are only stacked, such as q, k and v, stay apart, which saves a copy, unless `arrange` has been edited.
     """
     names = stored_names(parameter, family)
     transposed = family.transposed and parameter.startswith("blocks.") and len(shape) == 2
@@ -120,12 +153,15 @@ def read_parameter(
     for name, n_rows in zip(names, stacked_rows(len(names), shape, config), strict=True):
         part, origin = weights.read(name), weights.folder
         weights.forget(name)
-        if part.dtype not in DTYPES.values():
-            raise ValueError(f"{name} in {origin} is {part.dtype}, so it is quantised; {quantised_ways()}")
         if adapter is not None and adapter.changes(name):
             part, origin = adapter.merged(name, part, transposed), adapter.folder
         expected = (shape[1], n_rows) if transposed else (n_rows, *shape[1:])
         if part.shape != expected:
             raise ValueError(f"{name} in {origin} has shape {tuple(part.shape)}, not {expected}; {MISMATCH}")
         parts.append(part)
-    return parts if len(parts) > 1 else [arrange(parameter, parts, family, config)]
+    is_only_stacked = len(parts) > 1 and not family.transposed and not family.grouped_qkv
+    return (
+        parts
+        if is_only_stacked and "arrange" not in edited("model.py")
+        else [arrange(parameter, parts, family, config)]
+    )

@@ -1,7 +1,8 @@
 """From model.py's modules to the structs of kernels.c, wherever the C is known to do what the Python does.
 
 A compiled block is a second copy of the logic. So a block is left to PyTorch if it has a hook, a part of another class
-or an edited forward, or if the two disagree on a probe.
+or an edited forward, or if the two disagree on a probe. A network that kernels.c does not copy, such as Gemma 4's,
+runs its own Python, with C for each part that would round in another way on another CPU or in another batch.
 """
 
 import copy
@@ -15,31 +16,30 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nanobatch.engine.changes import is_hooked, source_checksum
+from nanobatch.engine.changes import is_hooked
 from nanobatch.engine.paged import Chunk, step_for
 from nanobatch.kernels import bindings as kernels
 from nanobatch.kernels import blocks as in_c
 from nanobatch.kernels.bindings import PAGE
-from nanobatch.kernels.packed import PackedLinear, pack_floats, packed_linear
+from nanobatch.kernels.packed import PackedLinear, packed_linear
 from nanobatch.kernels.quantize import QuantizedLinear
 from nanobatch.model import (
     MLP,
     Attention,
     Block,
     Config,
-    MixtureOfExperts,
     Rope,
-    Transformer,
-    WideRMSNorm,
     attend_causal,
     gelu_tanh,
     rope_tables,
 )
+from nanobatch.models.experts import Experts, MixtureOfExperts
+from nanobatch.models.qwen3_5 import DeltaNet
+from nanobatch.models.variants import PostNormBlock, SharedNormBlock, WideRMSNorm
 from nanobatch.warn import warn
 
-# The source that kernels.c and runner.py were written from. If you edit both sides alike, put the new numbers here.
-MIRRORED = {"block": 1040706506, "model": 626567369}
 KERNEL_ACTIVATIONS = {F.relu: kernels.RELU, F.silu: kernels.SILU, F.gelu: kernels.GELU, gelu_tanh: kernels.GELU_TANH}
+OTHER_FUNCTIONS = {torch.sigmoid: in_c.SIGMOID, torch.tanh: in_c.TANH}
 NORMS = nn.RMSNorm, WideRMSNorm, nn.LayerNorm
 # From call to call, while a module lives: its fingerprint, and what was made of it then.
 MADE: WeakKeyDictionary[nn.Module, tuple[Hashable, Any]] = WeakKeyDictionary()
@@ -47,25 +47,6 @@ MADE: WeakKeyDictionary[nn.Module, tuple[Hashable, Any]] = WeakKeyDictionary()
 
 class NotCompilable(Exception):
     """This module stays in Python."""
-
-
-def checksums() -> dict[str, int]:
-    in_block = (
-        Block.forward,
-        Attention.forward,
-        MLP.forward,
-        WideRMSNorm.forward,
-        gelu_tanh,
-        Attention.forward.__globals__.get("rotate"),
-    )
-    return {"block": source_checksum(*in_block), "model": source_checksum(Transformer.forward)}
-
-
-def warn_of_edit(part: str) -> None:
-    warn(
-        f"model.py's {part} has been edited, so it runs in PyTorch, which is slower. "
-        f'Once the engine has the same edit, set MIRRORED["{part}"] to {checksums()[part]} in engine/compiled.py'
-    )
 
 
 def made_of(module: nn.Module, fingerprint: Hashable, make: Any) -> Any:
@@ -109,18 +90,53 @@ def linear_in_c(packed: kernels.Linear, input: torch.Tensor) -> torch.Tensor:
 def compile_norm(norm: Any, size: int) -> kernels.Norm:
     if norm is not None:
         require(type(norm) in NORMS)
-        require(is_plain(norm.weight, size) and norm.eps is not None)
-    return kernels.packed_norm(norm, size)
+        require((norm.weight is None or is_plain(norm.weight, size)) and norm.eps is not None)
+    packed = kernels.packed_norm(norm, size)
+    if norm is not None and norm.weight is None:
+        packed.values["weight"].fill_(1)
+    return packed
+
+
+def compile_mlp(mlp: Any, C: int) -> tuple[kernels.Linear, kernels.Linear, dict[str, int]]:
+    """Its two layers, and what comes between them."""
+    require(type(mlp) is MLP and mlp.activation in KERNEL_ACTIVATIONS)
+    hidden = getattr(mlp.down, "in_features", 0)
+    up, down = compile_linear(mlp.up, C, hidden * (2 if mlp.gated else 1)), compile_linear(mlp.down, hidden, C)
+    return up, down, {"activation": KERNEL_ACTIVATIONS[mlp.activation], "gated": bool(mlp.gated)}
+
+
+def compile_experts(experts: Any, C: int) -> in_c.Experts:
+    require(type(experts) is Experts and 0 < experts.k <= len(experts))
+    ups, downs, between = zip(*(compile_mlp(expert, C) for expert in experts), strict=True)
+    require(all(up.outputs == ups[0].outputs for up in ups) and all(one == between[0] for one in between))
+    array = kernels.Linear * len(experts)
+    compiled = in_c.Experts(
+        count=len(experts),
+        k=experts.k,
+        normalize=bool(experts.normalize),
+        up=array(*ups),
+        down=array(*downs),
+        **between[0],
+    )
+    compiled.layers = ups, downs  # the arrays are copies, which keep no tensor alive
+    return compiled
 
 
 def compile_block(block: Any, config: Config, dtype: torch.dtype) -> in_c.Block:
-    require(type(block) is Block and type(block.attention) is Attention and type(block.mlp) is MLP)
+    require(type(block) in (Block, PostNormBlock, SharedNormBlock) and type(block.attention) is Attention)
     attention, mlp = block.attention, block.mlp
     C, H, KV, D = config.width, config.n_heads, config.n_kv_heads, config.head_dim
     require((attention.n_heads, attention.n_kv_heads, attention.head_dim) == (H, KV, D))
     require(0 <= attention.layer < config.n_layers and (attention.window is None or 0 < attention.window < 2**31))
-    require(mlp.activation in KERNEL_ACTIVATIONS and (block.mlp_norm is not None or block.parallel))
-    hidden = getattr(mlp.down, "in_features", 0)
+    if type(mlp) is MixtureOfExperts and type(block) is Block and not block.parallel:
+        experts = compile_experts(mlp.experts, C)
+        rest: dict[str, Any] = {"experts": experts, "up": compile_linear(mlp.router, C, experts.count)}
+    else:
+        up, down, between = compile_mlp(mlp, C)
+        rest = {"up": up, "down": down, **between}
+    for name in ("post_attention_norm", "post_mlp_norm") if type(block) is PostNormBlock else ():
+        rest[name] = compile_norm(getattr(block, name), C)
+    shares_norm = type(block) is SharedNormBlock
     attention_norm = compile_norm(block.attention_norm, C)
     compiled = in_c.Block(
         attention_norm=attention_norm,
@@ -128,17 +144,12 @@ def compile_block(block: Any, config: Config, dtype: torch.dtype) -> in_c.Block:
         q_norm=compile_norm(attention.q_norm, D),
         k_norm=compile_norm(attention.k_norm, D),
         out=compile_linear(attention.out, H * D, C),
-        post_attention_norm=compile_norm(block.post_attention_norm, C),
-        mlp_norm=attention_norm if block.mlp_norm is None else compile_norm(block.mlp_norm, C),
-        up=compile_linear(mlp.up, C, hidden * (2 if mlp.gated else 1)),
-        down=compile_linear(mlp.down, hidden, C),
-        post_mlp_norm=compile_norm(block.post_mlp_norm, C),
+        mlp_norm=attention_norm if shares_norm else compile_norm(block.mlp_norm, C),
         layer=attention.layer,
         window=attention.window or 0,
-        activation=KERNEL_ACTIVATIONS[mlp.activation],
-        gated=bool(mlp.gated),
-        parallel=bool(block.parallel),
+        parallel=shares_norm or bool(block.parallel),
         q_scale=attention.q_scale,
+        **rest,
     )
     if not agrees(compiled, block, config, dtype):
         warn("a compiled block does not give what its Python gives, so it runs in PyTorch, which is slower")
@@ -146,18 +157,34 @@ def compile_block(block: Any, config: Config, dtype: torch.dtype) -> in_c.Block:
     return compiled
 
 
-def with_packed_linears(module: nn.Module) -> nn.Module:
-    """A copy of a block with experts, as a frozen model has it: it runs in Python, and its matrices in C."""
-    if type(module) is nn.Linear:
-        require(is_plain(module.weight, module.out_features, module.in_features) and module.weight.numel())
-        return PackedLinear(module, pack_floats([module.weight.detach()]))
-    require(type(module) in (Block, Attention, MLP, MixtureOfExperts, nn.ModuleList, *NORMS))
+def compile_delta(net: DeltaNet) -> in_c.Delta:
+    ((kept, W), (VH, DK, DV)), KH = net.state_shapes, net.n_key_heads
+    require(is_plain(net.conv.weight, W, 1, kept + 1) and is_plain(net.A_log, VH) and is_plain(net.dt_bias, VH))
+    require(W == 2 * KH * DK + VH * DV and VH % KH == 0 and DK <= 1024)  # a strip of the state is on the stack
+    conv = net.conv.weight.detach()[:, 0].T.float().contiguous()
+    vectors = {name: kernels.floats(getattr(net, name), VH) for name in ("A_log", "dt_bias")}
+    return in_c.Delta(KH=KH, DK=DK, VH=VH, DV=DV, taps=kept + 1, conv=conv, **vectors)
+
+
+def with_parts_in_c(module: Any, width: int) -> nn.Module:
+    """A copy that shares the module's weights and runs its Python. Its sums and its exponentials run in C."""
     twin = copy.copy(module)
-    twin._modules = {
-        name: part if part is None or name == "router" else with_packed_linears(part)
-        for name, part in module._modules.items()
-    }
-    return twin
+    own = vars(twin)
+    with suppress(NotCompilable):  # then this part stays as it is
+        if type(module) in (nn.Linear, PackedLinear, QuantizedLinear):
+            own["forward"] = partial(linear_in_c, compile_linear(module, module.in_features, module.out_features))
+        elif type(module) in NORMS:
+            own["forward"] = partial(in_c.run_rows, compile_norm(module, module.normalized_shape[-1]), 0)
+        elif type(module) is Experts:
+            own["forward"] = partial(in_c.run_experts, compile_experts(module, width))
+            return cast(nn.Module, twin)
+        elif type(module) is DeltaNet and "mix" not in own and "scan" not in own:
+            own["mix"] = partial(in_c.run_delta, compile_delta(module), module.layer)
+    for name in ("activation", "sigmoid", "tanh"):
+        if kind := (KERNEL_ACTIVATIONS | OTHER_FUNCTIONS).get(own.get(name)):  # type: ignore[arg-type]
+            own[name] = partial(in_c.run_rows, kernels.Norm(), kind)
+    twin._modules = {name: with_parts_in_c(part, width) for name, part in module._modules.items()}
+    return cast(nn.Module, twin)
 
 
 def with_rope(block: in_c.Block, rope: Rope | None, n_positions: int, head_dim: int) -> in_c.Block:

@@ -1,62 +1,48 @@
-"""Warn of an edit to the five root files that the folders' faster code will not run.
+"""An edit to the scripts is run, or else named: the package has versions of its own of much that they do."""
 
-Most of model.py and tokenizer.py is shared, so an edit there takes effect everywhere. The parts listed here have a
-second implementation in the folders. (So have the network's forwards, which engine/compiled.py watches.)
-"""
-
-import inspect
 import re
-import zlib
-from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 
-from nanobatch.model import attend_causal, from_pretrained
-from nanobatch.tokenizer import Tokenizer
+from nanobatch import model
+from nanobatch.checksums import SCRIPTS, checksums, edited
 from nanobatch.warn import warn
-
-ROOT = Path(inspect.getfile(Tokenizer)).parent
-# Checksums of the code that the folders were written from. If you edit both sides alike, put the new numbers here.
-UNEDITED = {
-    "generate.py": 3971639738,
-    "kvcache.py": 1392219866,
-    "constrain.py": 1136847400,
-    "model.py's attend_causal": 2880717715,
-    "model.py's from_pretrained": 2164292531,
-    "tokenizer.py's decode": 317440800,
-}
-FUNCTIONS: dict[str, Callable[..., object]] = {
-    "model.py's attend_causal": attend_causal,
-    "model.py's from_pretrained": from_pretrained,
-    "tokenizer.py's decode": Tokenizer.decode,
-}
-STRING = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
-
-
-def code_only(source: str) -> str:
-    """Without comments, docstrings and empty lines, which a reader may write freely."""
-    source = re.sub(rf'(?s:""".*?""")|#.*|({STRING})', r"\1", source)  # a # inside a string is no comment
-    return re.sub(r"\s*\n", "\n", source).strip()
 
 
 @cache
-def checksum(part: str) -> int:
-    source = inspect.getsource(FUNCTIONS[part]) if part in FUNCTIONS else (ROOT / part).read_text(encoding="utf-8")
-    return zlib.crc32(code_only(source).encode())
+def network() -> list[str]:
+    """The definitions of model.py that kernels.c may have a copy of: all from Config to Transformer."""
+    names = [name for name in checksums("model.py") if name]
+    return names[: names.index("Transformer") + 1]
+
+
+def network_edits() -> list[str]:
+    """What has been edited of those and of models/, in the files or by patching a running program."""
+    edits = [name for name in edited("model.py") if name in network()]
+    edits += [name for script in SCRIPTS if script.startswith("models/") for name in edited(script) if name]
+    for name in network():
+        parts = vars(thing).values() if isinstance(thing := getattr(model, name, None), type) else [thing]
+        files = {part.__code__.co_filename for part in parts if hasattr(part, "__code__")}
+        if name != "Config" and files - {model.__file__}:  # a dataclass has methods from no file
+            edits.append(name)
+    return edits
 
 
 @cache  # once in a process
 def warn_of_edits(*shared: str) -> None:
-    """`shared` names the parts that the calling loop does run."""
-    for part, expected in UNEDITED.items():
-        if part not in shared and (ROOT / "generate.py").exists() and checksum(part) != expected:
+    """`shared` names the scripts that the calling loop does run. model.py's tables and network are always run."""
+    for script in SCRIPTS:
+        names = [name or "its constants" for name in edited(script)]
+        if script == "model.py":
+            always_run = {"its constants", "arrange", *network()} - {"attend_causal"}
+            names = [name for name in names if name not in always_run]
+        if names and script not in shared and not script.startswith("models/"):
             warn(
-                f"{part} has been edited, but the folders run their own version of it: --reference runs yours. "
-                f"Once they have the same edit, set its number to {checksum(part)} in report/edits.py"
+                f"{script} has been edited ({', '.join(names):.200}), but nanobatch/ may run its own version of that; "
+                "`python generate.py --reference` runs yours"
             )
 
 
 def script_defines(flag: str) -> bool:
     """Whether a checkout's generate.py has this flag, as it does once a reader has added one."""
-    script = ROOT / "generate.py"
+    script = SCRIPTS["generate.py"]
     return script.is_file() and bool(re.search(rf"""["']{re.escape(flag)}["']""", script.read_text(encoding="utf-8")))

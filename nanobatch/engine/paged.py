@@ -73,7 +73,7 @@ def step_for(chunks: Sequence[Chunk], layers: Sequence[Tensor], n_heads: int, he
         keep += range(len(positions) - chunk.n_logits, len(positions))
     lists = {"tables": tables, "positions": positions, "table_at": table_at, "keep": keep}
     step = Step(
-        N=len(positions), H=n_heads, KV=layers[0].stride(0) // (2 * PAGE * head_dim), D=head_dim,
+        N=len(positions), H=n_heads, KV=layers[0].shape[1] // (2 * PAGE * head_dim), D=head_dim,
         half=layers[0].dtype == torch.float16, n_pages=min(layer.shape[0] for layer in layers),
         n_tables=len(tables), n_kept=len(keep), longest=(max(positions) // PAGE + 1) * PAGE,
         layers=to_device(list(map(address, layers)), "cpu"),

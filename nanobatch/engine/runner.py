@@ -2,13 +2,16 @@
 
 where              blocks and head                                          attention
 CPU                kernels.c; PyTorch for those that compiled.py leaves     kernels.c
+CPU, other blocks  their own Python, with kernels.c for each part           kernels.c
 CPU, bridged       its own modules, with kernels.c for each linear layer    kernels.c
 GPU, no compiler   PyTorch                                                  attention.py
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,20 +19,18 @@ from torch import Tensor, nn
 from nanobatch.checkpoint.bridge import Bridged, with_forwards
 from nanobatch.decode.callbacks import run_hook
 from nanobatch.engine.attention import FLASH_PAGE, has_flash, paged_attend
-from nanobatch.engine.changes import fingerprint, hooks_ever, is_hooked, version
+from nanobatch.engine.changes import fingerprint, hooks_ever, is_hooked, read_tensors, version
 from nanobatch.engine.compiled import (
     MADE,
-    MIRRORED,
-    checksums,
     compile_block,
     compile_linear,
     compile_norm,
     linear_in_c,
     made_of,
-    warn_of_edit,
-    with_packed_linears,
+    with_parts_in_c,
     with_rope,
 )
+from nanobatch.engine.edits import network_edits
 from nanobatch.engine.paged import Chunk, Layout, step_for
 from nanobatch.kernels import bindings as kernels
 from nanobatch.kernels import blocks as in_c
@@ -38,13 +39,30 @@ from nanobatch.kernels.build import library
 from nanobatch.kernels.memory import free_memory, to_device, uninitialised
 from nanobatch.kernels.packed import PackedEmbedding
 from nanobatch.kernels.quantize import QuantizedLinear
-from nanobatch.model import MixtureOfExperts, Transformer
+from nanobatch.model import Transformer
+from nanobatch.models.variants import CachedTransformer
 from nanobatch.warn import warn
 
 ROPE_PIECE = 256  # positions. Tables are always computed in these pieces, so that their rounding is always the same
 WIDEST_HEAD = 1024  # channels; kernels.c keeps a tile's heads on the stack
 
 AfterBlock = Callable[[int, Tensor], Tensor]  # (layer, x) -> x
+
+
+@dataclass
+class FlatRun:
+    """The model's `attend` for one step. Recurrent layers find their rows and states in its chunks."""
+
+    chunks: list[Chunk]
+    attend: Callable[..., Tensor]
+
+    def __call__(self, layer: int, q: Tensor, k: Any, v: Any, window: int | None, *more: Any, **named: Any) -> Tensor:
+        if more or named:
+            raise ValueError(
+                "the model gives attend an argument that the engine's own attention lacks; "
+                "--plain (generate_batch) and --reference run kvcache.py's"
+            )
+        return self.attend(layer, q, k, v, window)
 
 
 class Runner:
@@ -60,21 +78,22 @@ class Runner:
         embeddings = nn.Embedding, PackedEmbedding
         self.is_opaque = any(module._forward_hooks or not isinstance(module, embeddings) for module in hooked)
         on_cpu = all(parameter.is_cpu for parameter in model.parameters())
-        self.has_kernels = on_cpu and config.head_dim <= WIDEST_HEAD and library() is not None
+        self.kv_shapes = kv_shapes(model)
+        self.has_kernels = on_cpu and all(D <= WIDEST_HEAD for _, D in self.kv_shapes) and library() is not None
         self.is_quantised = any(isinstance(module, QuantizedLinear) and module.bits < 16 for module in self.modules)
         self.dtype = next(model.parameters()).dtype
         self.layout = self.choose_layout()
 
         self.blocks: list[in_c.Block | None] = []  # None for each that runs in Python; empty if the model does
-        self.python_blocks: list[nn.Module] = []  # what runs for each of those
+        self.in_python: nn.Module = model  # what runs if there are no such blocks
         self.head: tuple[kernels.Norm, kernels.Linear] | None = None
         self.linears: dict[nn.Module, Callable[[Tensor], Tensor]] = {}  # a bridged model's, and what runs for each
-        if type(model) is Transformer:
-            edited = [part for part, now in checksums().items() if now != MIRRORED[part]]
+        if isinstance(model, Transformer):
+            edited = network_edits()
             self.is_opaque |= bool(edited)
             if self.has_kernels and edited:
-                warn_of_edit(edited[0])
-            elif self.has_kernels and not is_hooked(model) and has_room([*model.blocks, model.head]):
+                warn(f"the network has been edited ({', '.join(edited):.200}), so it runs in PyTorch, which is slower")
+            elif self.has_kernels and not is_hooked(model):
                 self.compile(known)
         elif isinstance(model, Bridged) and self.has_kernels and not self.is_opaque:  # a hook might change weights
             self.compile_linears(known)
@@ -86,8 +105,10 @@ class Runner:
         self.spare_tokens = 6 if self.head and all(self.blocks) and not hooked else 0
 
     def read_state(self, known: dict[int, Hashable]) -> object:
-        """All that the model computes with. This takes a pass over its weights."""
-        return fingerprint(self.model, known), checksums(), is_hooked(self.model)
+        """All that the model computes with. Unless `load` has frozen it, this takes a pass over its weights."""
+        is_frozen = getattr(self.model, "is_frozen", False) and not any(tensor.requires_grad for tensor in self.tensors)
+        known |= read_tensors(self.tensors, is_frozen)
+        return fingerprint(self.model, known), network_edits(), is_hooked(self.model)
 
     def read_versions(self) -> object:
         """Cheap staleness check: tensor versions and hooks."""
@@ -104,7 +125,7 @@ class Runner:
 
     def choose_layout(self) -> Layout:
         model, config = self.model, self.model.config
-        H, KV, D = config.n_heads, config.n_kv_heads, config.head_dim
+        heads = {(config.n_heads, KV, D) for KV, D in self.kv_shapes if KV}
         blocks = getattr(model, "blocks", [])
         devices = [next(block.parameters(), next(model.parameters())).device for block in blocks]
         devices += [model.device] * (config.n_layers - len(devices))
@@ -114,26 +135,22 @@ class Runner:
             # if the keys have a bias: it can give all scores so large a common part that 16 bits lose the rest.
             is_half = dtype == torch.float16 or (self.is_quantised and not config.qkv_bias)
             dtype = torch.float16 if is_half else torch.float32
-        elif dtype.itemsize == 2 and all(d.type == "cuda" and has_flash(d, dtype, H, KV, D) for d in set(devices)):
-            size = FLASH_PAGE
-        if hasattr(model, "run_chunks"):  # it keeps all in its states
-            widths, size = (0,) * len(devices), PAGE
-        else:
-            widths = (2 * KV * D,) * len(devices)
+        elif dtype.itemsize == 2 and heads and all(device.type == "cuda" for device in devices):
+            size = FLASH_PAGE if all(has_flash(d, dtype, *shape) for d in set(devices) for shape in heads) else PAGE
+        widths = tuple(2 * KV * D for KV, D in self.kv_shapes)
         state_bytes = max(getattr(model, "state_bytes", 0), hasattr(model, "run_chunks"))
         token_bytes, shares = getattr(model, "token_bytes", 0), getattr(model, "shares_prefixes", True)
         return Layout(tuple(devices), dtype, widths, size, state_bytes, token_bytes, shares)
 
     def compile(self, known: dict[int, Hashable]) -> None:
         model, C = self.model, self.model.config.width
+        if isinstance(model, CachedTransformer) and has_room([model]):
+            self.in_python = made_of(model, known[id(model)], partial(with_parts_in_c, model, C)) or model
+        if type(model) is not Transformer or not has_room([*model.blocks, model.head]):
+            return
         for block in model.blocks:
             stamp = known[id(block)], model.config
-            if type(getattr(block, "mlp", None)) is MixtureOfExperts:
-                self.blocks.append(None)
-                self.python_blocks.append(made_of(block, stamp, partial(with_packed_linears, block)) or block)
-            else:
-                self.blocks.append(made_of(block, stamp, partial(compile_block, block, model.config, self.dtype)))
-                self.python_blocks.append(block)
+            self.blocks.append(made_of(block, stamp, partial(compile_block, block, model.config, self.dtype)))
         outputs = getattr(model.head, "out_features", 0)
         head = made_of(model.head, known[id(model.head)], partial(compile_linear, model.head, C, outputs))
         norm = made_of(model.norm, known[id(model.norm)], partial(compile_norm, model.norm, C))
@@ -155,17 +172,20 @@ class Runner:
         hooked_layers = {layer for chunk in chunks if chunk.hooked for layer in chunk.hooked.request.hooks or ()}
         after_block = partial(run_hooks, chunks, hooked_layers, self.dtype)
         step = step_for(chunks, layers, config.n_heads, config.head_dim) if self.has_kernels else None
+        attention = partial(in_c.run_attention, step) if step else paged_attend(chunks, layers, self.layout.size)
+        attend = FlatRun(chunks, attention)
         if step and self.blocks:
             self.plan_stages(step.longest, hooked_layers)
-            logits = self.forward(ids, positions, keep, step, after_block)
+            logits = self.forward(ids, positions, keep, step, attend, after_block)
         else:
-            attend = partial(in_c.run_attention, step) if step else paged_attend(chunks, layers, self.layout.size)
             hooks = {"after_block": after_block} if hooked_layers else {}
-            call = partial(model, ids, positions=positions, attend=attend, keep=keep, **hooks)
+            call = partial(self.in_python, ids, positions=positions, attend=attend, keep=keep, **hooks)
             logits = with_forwards(self.linears, call)
         return logits.clone() if self.is_opaque and not self.head else logits  # a hook may have kept them
 
-    def forward(self, ids: Tensor, positions: Tensor, keep: Tensor, step: in_c.Step, after_block: AfterBlock) -> Tensor:
+    def forward(
+        self, ids: Tensor, positions: Tensor, keep: Tensor, step: in_c.Step, attend: FlatRun, after_block: AfterBlock
+    ) -> Tensor:
         """Transformer.forward, with each stretch of compiled blocks as one call."""
         model, last = self.model, len(self.blocks) - 1
         x = model.embedded(ids, positions)  # (N, C)
@@ -174,7 +194,7 @@ class Runner:
         c_selects = self.blocks[last] is not None and last not in self.hooked_layers  # the tokens that get logits
         for layer, stretch in self.stages:
             if stretch is None:
-                x = self.python_blocks[layer](x.to(dtype), ropes[layer], partial(in_c.run_attention, step))
+                x = model.blocks[layer](x.to(dtype), ropes[layer], attend)
             else:
                 x = stretch.run(x, step, end_the_model=c_selects and layer == last)
             x = after_block(layer, x)
@@ -217,6 +237,14 @@ class Runner:
                 tables[id(own[0])] = torch.cat([cos for cos, _ in own]), torch.cat([sin for _, sin in own])
             blocks.append(block and with_rope(block, tables.get(id(own[0])), n_positions, self.model.config.head_dim))
         self.blocks, self.stages, self.n_positions = blocks, [], n_positions
+
+
+def kv_shapes(model: Transformer) -> list[tuple[int, int]]:
+    """For each layer, the KV heads that it has in the pages, and their channels."""
+    config = model.config
+    if isinstance(model, CachedTransformer):
+        return model.kv_shapes()
+    return [(0, 0) if hasattr(model, "run_chunks") else (config.n_kv_heads, config.head_dim)] * config.n_layers
 
 
 def run_hooks(chunks: list[Chunk], hooked_layers: set[int], dtype: torch.dtype, layer: int, x: Tensor) -> Tensor:

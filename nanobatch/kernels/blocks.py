@@ -1,18 +1,56 @@
 """The Python side of kernels.h: its structs, and the calls that run blocks."""
 
+import ctypes
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanobatch.kernels.bindings import FLOAT, INT, POINTER, Linear, Norm, Struct, call, fields, n_threads, work_for
+from nanobatch.kernels.bindings import (
+    FLOAT,
+    GELU_TANH,
+    INT,
+    LONG,
+    PAGE,
+    POINTER,
+    Linear,
+    Norm,
+    Struct,
+    Work,
+    call,
+    fields,
+    kept,
+    n_threads,
+    work_for,
+)
 from nanobatch.kernels.memory import uninitialised
+
+SIGMOID, TANH = GELU_TANH + 1, GELU_TANH + 2
+
+
+class Experts(Struct):
+    _fields_ = fields((INT, "count k normalize activation gated"), (ctypes.POINTER(Linear), "up down"))
+
+
+class Routing(Struct):
+    _fields_ = fields((ctypes.POINTER(Work), "works"), (POINTER, "chosen places starts busy shares rows hidden"))
+
+
+class Delta(Struct):
+    _fields_ = fields((INT, "KH DK VH DV taps"), (POINTER, "conv A_log dt_bias"))
+
+
+class Scan(Struct):
+    _fields_ = fields((LONG, "first count"), (POINTER, "recent S new_recent new_S"))
 
 
 class Block(Struct):
     _fields_ = fields(
         (Norm, "attention_norm q_norm k_norm post_attention_norm mlp_norm post_mlp_norm"),
         (Linear, "qkv out up down"),
+        (Experts, "experts"),
         (INT, "layer window activation gated parallel"),
         (FLOAT, "q_scale"),
         (INT, "n_turned"),
@@ -33,6 +71,7 @@ class Stretch:
         self.blocks, self.array = blocks, (Block * len(blocks))(*blocks)
         self.width = blocks[0].qkv.inputs
         self.widest = max(max(block.qkv.inputs, block.qkv.outputs, block.up.outputs) for block in blocks)
+        self.experts = [block.experts for block in blocks if block.experts.count]
 
     def run(self, x: Tensor, step: Step, end_the_model: bool) -> Tensor:
         """The residual stream x (N, C) after them. If they end the model, only the tokens that get logits."""
@@ -40,15 +79,79 @@ class Stretch:
             raise ValueError(f"a block takes {(step.N, self.width)} numbers, not {tuple(x.shape)}")
         x = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)  # a hook may have kept the original
         work = work_for(step.N, self.widest)
-        call("run_blocks", self.array, len(self.blocks), end_the_model, step, x, work)
+        routing = routing_for(step.N, self.experts) if self.experts else Routing()
+        call("run_blocks", self.array, len(self.blocks), end_the_model, step, x, work, routing)
         return x[: step.n_kept] if end_the_model else x
 
 
-def run_attention(step: Step, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-    """An `attend`, as model.py means it, for blocks that run in Python."""
-    shapes = [(step.N, heads, step.D) for heads in (step.H, step.KV, step.KV)]
-    if [q.shape, k.shape, v.shape] != shapes or not 0 <= layer < len(step.pages) or (window or 0) < 0:
-        raise ValueError(f"attention in layer {layer} does not fit the config, by which q, k and v are {shapes}")
-    qkv, mixed = torch.cat([q, k, v], dim=1).float().contiguous(), uninitialised(shapes[0], torch.float32)
-    call("run_attention", layer, min(window or 0, step.longest), step, qkv, mixed, n_threads())
+def routing_for(N: int, mixtures: Sequence[Experts]) -> Routing:
+    """Buffers that do for each of these. Like work_for's, they are kept from call to call."""
+    count, visits = max(e.count for e in mixtures), N * max(e.k for e in mixtures)
+    widest = max(max(e.up[0].inputs, e.up[0].outputs) for e in mixtures)
+    sizes = dict.fromkeys(["chosen", "places", "shares"], visits) | dict.fromkeys(["starts", "busy"], count + 1)
+    buffers = vars(kept).setdefault("routing", {})
+    for name, size in (sizes | dict.fromkeys(["rows", "hidden"], visits * widest)).items():
+        if name not in buffers or len(buffers[name]) < size:
+            buffers[name] = uninitialised((2 * size,), torch.float32)
+    works = [work_for(N, widest, slot) for slot in range(1, n_threads() + 1)]
+    return Routing(works=(Work * len(works))(*works), **buffers)
+
+
+# ----------------------------------------------------------------------------- the parts of a block that runs in Python
+
+
+def as_floats(x: Tensor) -> Tensor:
+    return x.float().contiguous()
+
+
+def run_attention(step: Step, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, window: int | None) -> Tensor:
+    """An `attend`, as model.py means it. Without k and v, it reads what that layer has written."""
+    (N, H, D), width = q.shape, step.pages[layer].shape[1] if 0 <= layer < len(step.pages) else 0
+    KV, rest = divmod(width, 2 * PAGE * D)
+    new = [q.new_empty(N, KV, D)] * 2 if k is None or v is None else [k, v]
+    if rest or not KV or H % KV or N != step.N or any(x.shape != (N, KV, D) for x in new) or (window or 0) < 0:
+        raise ValueError(f"attention in layer {layer} does not fit the config, by which the KV cache was laid out")
+    own = Step.from_buffer_copy(step)
+    own.H, own.KV, own.D = H, KV, D
+    qkv, mixed = as_floats(torch.cat([q, *new], dim=1)), uninitialised((N, H, D), torch.float32)
+    call("run_attention", layer, min(window or 0, step.longest), k is not None, own, qkv, mixed, n_threads())
     return mixed.to(q.dtype)
+
+
+def run_rows(norm: Norm, kind: int, x: Tensor) -> Tensor:
+    """A norm over the last axis, or else an activation of this kind."""
+    if norm.kind and x.shape[-1] != len(norm.values["weight"]):
+        raise ValueError(f"a norm takes {len(norm.values['weight'])} channels, not {x.shape[-1]}")
+    y = uninitialised(x.shape, torch.float32)
+    call("run_rows", norm, kind, math.prod(x.shape[:-1]), x.shape[-1], as_floats(x), y, n_threads())
+    return y.to(x.dtype)
+
+
+def run_experts(experts: Experts, x: Tensor, scores: Tensor, scales: Tensor | None = None) -> Tensor:
+    """Experts.forward, for x (N, C)."""
+    N, count = len(x), experts.count
+    scales = torch.ones(count, device="cpu") if scales is None else scales
+    if (x.shape, scores.shape, scales.shape) != ((N, experts.up[0].inputs), (N, count), (count,)):
+        raise ValueError(f"a router's scores of shape {tuple(scores.shape)} do not fit its {count} experts")
+    y = torch.zeros(x.shape, dtype=torch.float32, device="cpu")
+    call("run_experts", experts, N, as_floats(x), as_floats(scores), as_floats(scales), y, routing_for(N, [experts]))
+    return y.to(x.dtype)
+
+
+def run_delta(delta: Delta, layer: int, x: Tensor, beta: Tensor, decay: Tensor, attend: Any) -> Tensor:
+    """DeltaNet.mix, for a flat run. attend.chunks are its rows, as engine/paged.py has them."""
+    N, W = 0, len(delta.values["conv"][0])
+    shapes, scans = [(delta.taps - 1, W), (delta.VH, delta.DK, delta.DV)], []
+    for chunk in attend.chunks:
+        old = chunk.state.get(layer)
+        if not (old and chunk.owns_state):
+            chunk.state[layer] = tuple(uninitialised(shape, torch.float32) for shape in shapes)
+        (recent, S), (new_recent, new_S) = old or (None, None), chunk.state[layer]
+        scans.append(Scan(first=N, count=len(chunk.ids), recent=recent, S=S, new_recent=new_recent, new_S=new_S))
+        N += len(chunk.ids)
+    if (x.shape, beta.shape, decay.shape) != ((N, W), (N, delta.VH), (N, delta.VH)):
+        raise ValueError(f"the DeltaNet in layer {layer} does not fit its projections")
+    qkv, y = uninitialised((N, W), torch.float32), uninitialised((N, delta.VH, delta.DV), torch.float32)
+    array = (Scan * len(scans))(*scans)
+    call("run_delta", delta, array, len(scans), as_floats(x), qkv, as_floats(beta), as_floats(decay), y, n_threads())
+    return y.to(x.dtype)

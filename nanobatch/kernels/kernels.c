@@ -6,8 +6,9 @@
 //     multiply   linear.c      the linear layer, its bias and the residual
 //     attend     attention.c   attention, straight from the pages of the KV cache
 //
-// tiles.c does all their multiplying, in the vectors of vectors.h. Every sum runs in one fixed order, so a token's
-// result is the same to the bit in any batch, on any number of threads and on any CPU.
+// experts.c has a mixture of experts, and delta.c a recurrent layer. tiles.c does the multiplying, in the vectors of
+// vectors.h. Every sum runs in one fixed order, so a token's result is the same to the bit in any batch, on any number
+// of threads and on any CPU.
 
 #include "kernels.h"
 
@@ -42,7 +43,7 @@ static void drop_unkept(Step *s, float *x, int64_t C, const Work *work, const Th
 
 // Block.forward, in place on the residual stream x (N, C). Every thread runs this, and takes its part of each stage.
 static void run_block(const Block *b, Step *s, float *x, int32_t is_last, const Linear *next, const Work *work,
-                      const Thread *me) {
+                      const Routing *routing, const Thread *me) {
     int32_t N = s->N;
     prepare(&b->qkv, x, N, &b->attention_norm, work, me);
     multiply(&b->qkv, N, work->qkv, 0, b->parallel ? &b->up : &b->out, work, me);
@@ -61,7 +62,11 @@ static void run_block(const Block *b, Step *s, float *x, int32_t is_last, const 
     add_to_stream(&b->out, &b->post_attention_norm, N, x, b->parallel ? &b->down : &b->up, work, me);
     if (!b->parallel) {
         prepare(&b->up, x, N, &b->mlp_norm, work, me);
-        multiply(&b->up, N, work->hidden, 0, &b->down, work, me);
+        multiply(&b->up, N, work->hidden, 0, b->experts.count ? next : &b->down, work, me);
+    }
+    if (b->experts.count) {
+        add_experts(&b->experts, &b->mlp_norm, x, work->hidden, NULL, N, x, routing, me);
+        return;
     }
     prepare_activated(&b->down, b->activation, b->gated, work->hidden, N, work, me);
     add_to_stream(&b->down, &b->post_mlp_norm, N, x, next, work, me);
@@ -87,22 +92,25 @@ typedef struct {  // a call's arguments, on their way to each thread
     const Norm *norm;
     const Linear *linear;
     Step *step;
-    int32_t count, end_the_model;
+    int32_t count, end_the_model, writes, kind, width;
     float *x, *y;
     const Work *work;
+    const Routing *routing;
 } Call;
 
 static void blocks_job(const void *arguments, const Thread *me) {
     const Call *c = arguments;
     for (int32_t i = 0; i < c->count; i++) {
         const Linear *next = &c->blocks[(i + 1) % c->count].qkv;
-        run_block(c->blocks + i, c->step, c->x, c->end_the_model && i == c->count - 1, next, c->work, me);
+        run_block(c->blocks + i, c->step, c->x, c->end_the_model && i == c->count - 1, next, c->work, c->routing, me);
     }
 }
 
 // If these blocks end the model, x comes back with only the kept tokens, at its front.
-void run_blocks(const Block *blocks, int32_t count, int32_t end_the_model, Step *s, float *x, const Work *work) {
-    Call call = {.blocks = blocks, .count = count, .end_the_model = end_the_model, .step = s, .x = x, .work = work};
+void run_blocks(const Block *blocks, int32_t count, int32_t end_the_model, Step *s, float *x, const Work *work,
+                const Routing *routing) {
+    Call call = {.blocks = blocks, .count = count, .end_the_model = end_the_model, .step = s, .x = x, .work = work,
+                 .routing = routing};
     in_parallel(blocks_job, &call, work->threads);
 }
 
@@ -120,12 +128,34 @@ void run_linear(const Norm *norm, const Linear *linear, int32_t N, float *x, flo
 
 static void attention_job(const void *arguments, const Thread *me) {
     const Call *c = arguments;
-    write_cache(c->blocks, c->step, c->x, me);
+    if (c->writes) write_cache(c->blocks, c->step, c->x, me);
     attend(c->blocks, c->step, c->x, c->step->N, c->y, me);
 }
 
 // The `attend` of a block that runs in Python.
-void run_attention(int32_t layer, int32_t window, Step *s, float *qkv, float *mixed, int32_t threads) {
+void run_attention(int32_t layer, int32_t window, int32_t writes, Step *s, float *qkv, float *mixed,
+                   int32_t threads) {
     Block b = {.layer = layer, .window = window, .q_scale = 1};
-    in_parallel(attention_job, &(Call){.blocks = &b, .step = s, .x = qkv, .y = mixed}, threads);
+    in_parallel(attention_job, &(Call){.blocks = &b, .writes = writes, .step = s, .x = qkv, .y = mixed}, threads);
+}
+
+static void rows_job(const void *arguments, const Thread *me) {
+    const Call *c = arguments;
+    Range mine = my_part(me, c->count);
+    for (int64_t n = mine.from, width = c->width; n < mine.to; n++) {
+        const float *x = c->x + n * width;
+        float *y = c->y + n * width;
+        if (c->norm->kind) normalise(c->norm, x, width, y);
+        for (int64_t i = 0; i < width && c->kind; i += LANES) {
+            vec v = load(x + i, width - i);
+            v = c->kind == SIGMOID ? sigmoid(v) : c->kind == TANH ? 2 * sigmoid(2 * v) - 1 : activated(c->kind, v);
+            store(y + i, v, width - i);
+        }
+    }
+}
+
+// y (N, width) = a norm of x, or else an activation of this kind: for a block that runs in Python.
+void run_rows(const Norm *norm, int32_t kind, int32_t N, int32_t width, float *x, float *y, int32_t threads) {
+    Call call = {.norm = norm, .kind = kind, .count = N, .width = width, .x = x, .y = y};
+    in_parallel(rows_job, &call, (int64_t)N * width < 1 << 14 ? 1 : threads);  // waking the threads would take longer
 }

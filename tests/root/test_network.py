@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from tiny import DEVICE, FAMILIES, save_tiny, tiny_reference
+from tiny import DEVICE, LESSON, save_tiny, tiny_reference
 from torch.testing import assert_close
 
 from kvcache import KVCache
@@ -19,7 +19,7 @@ def folder_of(tmp_path_factory):
     return cache(lambda family: save_tiny(tmp_path_factory.mktemp(family), family))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", LESSON)
 def test_from_pretrained_gives_transformers_logits(folder_of, family):
     expected = tiny_reference(family).to(DEVICE)(IDS).logits
     assert_close(from_pretrained(folder_of(family), DEVICE)(IDS), expected, atol=2e-4, rtol=2e-4)
@@ -79,7 +79,7 @@ def feed(model, steps):
     return [torch.cat(row) for row in rows], torch.cat(everything)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", LESSON)
 @torch.no_grad()
 def test_the_cache_matches_a_plain_forward_whatever_the_padding(folder_of, family):
     model = from_pretrained(folder_of(family), DEVICE)
