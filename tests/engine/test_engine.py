@@ -140,7 +140,8 @@ def test_running_out_of_memory_changes_no_result(tiny, rule, error):
 
 
 @pytest.mark.parametrize(
-    "where", ["sample.draws.filtered_probs", "task.beams.filtered_probs", "sample.proposals.logprob_table"]
+    "where",
+    [f"nanobatch.decode.{name}" for name in ("sampling.filtered_probs", "beams.filtered_probs", "step.logprob_table")],
 )
 def test_running_out_of_memory_while_sampling_changes_no_result(endless, monkeypatch, where):
     rows = [{"n": 2, "logprobs": 0}, {"num_beams": 2}, {"regex": r"a is \d+ or so", "logprobs": 0}]

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from model import Block
 from nanobatch import Engine, generate, generate_batch, load, score
-from nanobatch.kernels import bindings as kernels
+from nanobatch.kernels import blocks
 
 OPTIONS = {"max_new_tokens": 8, "logprobs": 0}
 PAGE_BYTES = 32 * 512  # of the tiny model's cache
@@ -71,7 +71,7 @@ def test_other_rows_keep_their_bits_and_the_blocks_stay_compiled(tiny_folder, mo
     [expected] = bits(generate(*pair, [prompt], **OPTIONS))
     rows = [prompt | {"hooks": {layer: steer}}, prompt, prompt | {"hooks": {layer: Reader()}}]
     monkeypatch.setattr(Block, "__call__", None)
-    monkeypatch.setattr(kernels, "run_attention", None)
+    monkeypatch.setattr(blocks, "run_attention", None)
     for batch_size in 1, 3:
         steered, plain, read = bits(generate(*pair, rows, batch_size=batch_size, **OPTIONS))
         assert steered != plain == read == expected

@@ -57,8 +57,8 @@ def ragged(seed, count=6):
 
 def test_the_root_is_five_short_scripts():
     sizes = {path.name: len(path.read_text(encoding="utf-8").splitlines()) for path in ROOT.glob("*.py")}
-    assert sizes.keys() == {"__init__.py", *FIVE}
-    assert sum(sizes.values()) <= 1700 and sizes["constrain.py"] <= 280
+    assert sizes.keys() == set(FIVE)
+    assert sum(sizes.values()) <= 1550 and sizes["model.py"] <= 650 and sizes["constrain.py"] <= 280
 
 
 @pytest.mark.parametrize("seed", range(3))
