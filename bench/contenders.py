@@ -162,8 +162,8 @@ def openvino(name, device, dtype, quantize):
     pipeline = genai.ContinuousBatchingPipeline(str(folder), scheduler, device.upper(), properties)
 
     def run(prompts):
-        first = prompts[0]
-        settings = genai.GenerationConfig(max_new_tokens=first["max_new_tokens"], eos_token_id=tokenizer.eos_token_id)
+        first, eos = prompts[0], pipeline.get_config().eos_token_id
+        settings = genai.GenerationConfig(max_new_tokens=first["max_new_tokens"], eos_token_id=eos)
         settings.stop_strings = set(first.get("stop", ()))
         if "json_schema" in first:
             settings.structured_output_config = genai.StructuredOutputConfig(

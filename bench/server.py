@@ -112,6 +112,6 @@ def memory():
 
 parts = [table(["caller", "tok/s", "of `generate`", "texts equal to `generate`'s"], speed())] if flags.rounds else []
 if flags.requests:
-    counts, sizes = zip(*memory(), strict=True)
-    parts.append(table(["after requests", *counts], [["the server's memory, MiB", *sizes]]))
+    (early, before), *_, (late, after) = memory()
+    parts.append(f"Its memory is {before} MiB after {early:,} requests, and {after} MiB after {late:,}.")
 publish("server", "\n\n".join(parts))

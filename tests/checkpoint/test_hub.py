@@ -211,8 +211,7 @@ def test_an_adapter_and_a_tokenizer_by_their_hub_names(hub, folder, tmp_path):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"model_type": "mamba"}, "recurrent"),
-        ({"model_type": "gemma2"}, "soft-caps"),
+        ({"model_type": "t5"}, "no causal language model"),
         ({"model_type": "unheard_of"}, "nor by transformers"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "is quantised"),
     ],
