@@ -142,15 +142,19 @@ enum { SLICE_BYTES = 16384 };  // of a panel at a time, so that all tiles of a b
 
 INLINE Range my_panels(const Linear *linear, const Thread *me) { return my_part(me, PARTS(linear->outputs, PANEL)); }
 
+enum { ON_VECTORS, ON_AMX, AS_TWINS };
+
 // sums (rows, PANEL) = these rows of the inputs times one panel. `coming` is the panel that will be needed next.
+// AS_TWINS, there is one row, and it is multiplied by `coming` too, into a second row of sums.
 static void sum_panel(const Linear *linear, Range rows, const char *panel, const char *coming, float *sums,
-                      int32_t on_amx, const Work *work) {
+                      int32_t way, const Work *work) {
     int64_t kind = linear->kind, stride = stride_of(linear), K = padded_inputs(kind, linear->inputs);
     int64_t slices = PARTS(linear->panel_bytes, SLICE_BYTES);
     int64_t slice = kind == INT16 ? MIN(INT16_GROUP, K) : PARTS(K, slices * GROUP) * GROUP;
     const char *x = kind >= INT16 ? (char *)work->codes : (char *)work->inputs;
     Product product = {.kind = kind, .rows = rows.to - rows.from, .y = sums, .levels = linear->levels,
                        .x_stride = stride, .w_stride = PANEL, .y_stride = PANEL};
+    if (way == AS_TWINS) product.twin = coming - panel, product.rows = 2, product.x_stride = 0;
     for (int64_t k = 0; k < K; k += slice) {
         int64_t first = rows.from * stride + k, next = k + slice;
         product.K = MIN(slice, K - k);
@@ -160,7 +164,7 @@ static void sum_panel(const Linear *linear, Range rows, const char *panel, const
         product.steps = work->steps + rows.from * stride / GROUP + k / INT16_GROUP;
         product.w = panel + bytes_of(kind, k);
         product.ahead = next < K ? panel + bytes_of(kind, next) : coming + bytes_of(kind, k ? next - K : 0);
-        (on_amx ? multiply_panel_on_amx : multiply_panel)(&product);
+        (way == ON_AMX ? multiply_panel_on_amx : multiply_panel)(&product);
     }
 }
 
@@ -181,11 +185,27 @@ static void finish_panel(const Linear *linear, Range rows, int64_t p, const floa
     }
 }
 
+// A single row waits on memory, and a core reads two places at once faster than one. So it takes a panel from each half
+// of the thread's, which helps all kinds but int4. Returns the one that may be left over.
+static Range multiply_twins(const Linear *linear, Range panels, float *y, int32_t residual, const Work *work) {
+    _Alignas(64) float sums[2 * PANEL];
+    int64_t half = (panels.to - panels.from) / 2;
+    Range row = {0, 1};
+    for (int64_t p = panels.from; p < panels.from + half; p++) {
+        const char *panel = linear->panels + p * linear->panel_bytes;
+        sum_panel(linear, row, panel, panel + half * linear->panel_bytes, sums, AS_TWINS, work);
+        finish_panel(linear, row, p, sums, y, residual, work);
+        finish_panel(linear, row, p + half, sums + PANEL, y, residual, work);
+    }
+    return (Range){panels.from + 2 * half, panels.to};
+}
+
 // y (N, outputs) = linear(the prepared inputs), added to y if `residual`. `next` is the layer that comes after.
 void multiply(const Linear *linear, int32_t N, float *y, int32_t residual, const Linear *next, const Work *work,
               const Thread *me) {
     _Alignas(64) float sums[BAND * PANEL];
     Range panels = my_panels(linear, me);
+    if (N == 1 && linear->kind != INT4) panels = multiply_twins(linear, panels, y, residual, work);
     int32_t on_amx = runs_on_amx(linear->kind, N);
     int64_t bands = PARTS(N, BAND), unit = on_amx ? AMX_ROWS : 1;
     if (on_amx) start_amx();
@@ -196,7 +216,7 @@ void multiply(const Linear *linear, int32_t N, float *y, int32_t residual, const
         for (int64_t p = panels.from; p < panels.to; p++) {
             const char *panel = linear->panels + p * linear->panel_bytes;
             const char *coming = p + 1 < panels.to ? panel + linear->panel_bytes : first_after;
-            sum_panel(linear, rows, panel, coming, sums, on_amx, work);
+            sum_panel(linear, rows, panel, coming, sums, on_amx ? ON_AMX : ON_VECTORS, work);
             finish_panel(linear, rows, p, sums, y, residual, work);
         }
     }

@@ -48,6 +48,7 @@ typedef struct {  // y = x @ w
     const int32_t *offsets;  // for INT4, as Work has them...
     const char *levels;  // ...and as Linear has them
     const float *steps;  // for INT16, as Work has them
+    int64_t twin;  // if not 0, there are two rows, and the second has weights of its own, this many bytes further on
 } Product;
 
 enum { HALF_GROUP = GROUP / 2 };

@@ -21,6 +21,7 @@ INLINE const char *opaque(const char *p) {
 }
 
 // Memory is slow, so each tile prefetches its share of what comes next: `pace` bytes for every 64 of the panel.
+// Twins are faster if that is left to the CPU.
 typedef struct { const char *at; int64_t pace; } Ahead;
 
 INLINE void prefetch(Ahead *ahead, int64_t panel_bytes) {
@@ -55,8 +56,10 @@ INLINE void float_steps(int32_t rows, int32_t width, int32_t kind, int32_t n, ve
     int64_t size = kind == FLOAT16 ? 2 : 4;
     UNROLLED for (int32_t k = 0; k < n; k++, t->w = opaque(t->w + t->w_stride * size)) {
         vec w[WIDEST];
-        EACH_VECTOR w[v] = kind == FLOAT16 ? widen(t->w + v * LANES * size) : (vec)load_bits(t->w + v * LANES * size);
         EACH_ROW {
+            const char *at = t->w + r * t->twin;
+            if (r == 0 || t->twin)
+                EACH_VECTOR w[v] = kind == FLOAT16 ? widen(at + v * LANES * size) : (vec)load_bits(at + v * LANES * size);
             float input = ((const float *)row(x, r))[k];
             EACH_VECTOR sum[r][v] = add_product(sum[r][v], w[v], input);
         }
@@ -73,7 +76,7 @@ INLINE void float_tile(int32_t rows, int32_t width, int32_t kind, int64_t column
     EACH_ROW EACH_VECTOR sum[r][v] = all(0);
     if (t.add_to_y) EACH_ROW EACH_VECTOR sum[r][v] = load(t.y + r * t.y_stride + v * LANES, LANES);
     for (t.w += column * size; t.K >= RUN; t.K -= RUN) {
-        prefetch(ahead, RUN * PANEL * size);
+        if (!t.twin) prefetch(ahead, RUN * PANEL * size);
         float_steps(rows, width, kind, RUN, sum, &x, &t);
     }
 #pragma GCC unroll 1
@@ -88,10 +91,10 @@ INLINE void int16_tile(int32_t rows, int32_t width, int64_t column, Product t, A
     ivec sum[ROWS][WIDEST], w[WIDEST];
     EACH_ROW EACH_VECTOR sum[r][v] = all_ints(0);
     for (const char *at = t.w + column * 4; t.K; t.K -= RUN, advance(&x, rows, RUN * 2)) {
-        prefetch(ahead, RUN * PANEL * 2);
+        if (!t.twin) prefetch(ahead, RUN * PANEL * 2);
         UNROLLED for (int32_t k = 0; k < RUN; k += 2, at += PANEL * 4) {
-            EACH_TWO_VECTORS load_pairs(w + v, at + v * LANES * 4);
             EACH_ROW {
+                if (r == 0 || t.twin) EACH_TWO_VECTORS load_pairs(w + v, at + r * t.twin + v * LANES * 4);
                 Four inputs = load_four(row(&x, r) + k * 2);
                 EACH_TWO_VECTORS dot_pairs(sum[r] + v, w + v, inputs);
             }
@@ -108,10 +111,10 @@ INLINE void int8_tile(int32_t rows, int32_t width, int64_t column, Product t, Ah
     EACH_ROW EACH_VECTOR sum[r][v] = all_ints(0);
     if (t.add_to_y) EACH_ROW EACH_VECTOR sum[r][v] = load_bits(t.y + r * PANEL + v * LANES);
     for (const char *at = t.w + column * 4; t.K; t.K -= GROUP, advance(&x, rows, GROUP)) {
-        prefetch(ahead, GROUP * PANEL);
+        if (!t.twin) prefetch(ahead, GROUP * PANEL);
         UNROLLED for (int32_t k = 0; k < GROUP; k += 4, at += PANEL * 4) {
-            EACH_VECTOR w[v] = load_bits(at + v * LANES * 4);
             EACH_ROW {
+                if (r == 0 || t.twin) EACH_VECTOR w[v] = load_bits(at + r * t.twin + v * LANES * 4);
                 Four inputs = load_four(row(&x, r) + k);
                 EACH_VECTOR sum[r][v] = dot_bytes(sum[r][v], w[v], inputs);
             }
@@ -157,7 +160,8 @@ INLINE void int4_tile(int32_t rows, int32_t width, int64_t column, Product t, Ah
 }
 
 // The tiles of a few rows, side by side. The fewer the rows, the wider a tile can be.
-INLINE void tiles_of(int32_t rows, int32_t kind, Product t, Ahead ahead) {
+INLINE void tiles_of(int32_t rows, int32_t kind, Product t, int64_t twin, Ahead ahead) {
+    t.twin = twin;  // so that the compiler sees where it is 0
     int32_t spare = kind == INT4 ? 5 : 2;  // registers, beside one for each sum and each vector of weights
     int32_t fits = (REGISTERS - spare) / (rows + 1);
     int32_t width = MIN(WIDEST, fits >= 8 && kind != INT4 ? 8 : fits >= 4 ? 4 : 2);
@@ -171,9 +175,10 @@ INLINE void tiles_of(int32_t rows, int32_t kind, Product t, Ahead ahead) {
 }
 
 // A function for each kind of weight, with a case for each number of rows.
-#define CASE(n, kind) if (n <= ROWS && t->rows == n) tiles_of(MIN(n, ROWS), kind, *t, ahead);
+#define CASE(n, kind) else if (n <= ROWS && t->rows == n) tiles_of(MIN(n, ROWS), kind, *t, 0, ahead);
 #define TILES(name, kind)                                                                      \
     static __attribute__((noinline)) void name(const Product *t, Ahead ahead) {                \
+        if (kind < INT4 && t->twin) tiles_of(2, kind, *t, t->twin, ahead);                     \
         CASE(1, kind) CASE(2, kind) CASE(3, kind) CASE(4, kind) CASE(5, kind) CASE(6, kind)    \
         CASE(7, kind) CASE(8, kind) CASE(9, kind) CASE(10, kind) CASE(11, kind) CASE(12, kind) \
     }
