@@ -54,10 +54,15 @@ INLINE void load_pairs(ivec w[2], const void *p) {
 }
 
 INLINE void dot_pairs(ivec sum[2], const ivec w[2], Four x) {
+#if defined(__clang__)  // smlal takes x from the first 16 registers, and clang puts only whole vectors there on request
+    vec pair = __builtin_shufflevector(all(x), all(x), 0, -1, -1, -1);
+#else
+    Four pair = x;
+#endif
     __asm__ volatile("smlal %0.4s, %2.4h, %4.h[0]\n\tsmlal2 %1.4s, %2.8h, %4.h[0]\n\t"
                      "smlal %0.4s, %3.4h, %4.h[1]\n\tsmlal2 %1.4s, %3.8h, %4.h[1]"
                      : "+&w"(sum[0]), "+&w"(sum[1])
-                     : "w"(w[0]), "w"(w[1]), "x"(x));
+                     : "w"(w[0]), "w"(w[1]), "x"(pair));
 }
 
 // sdot takes both sides as signed, and w's bytes are below 128.
