@@ -11,7 +11,7 @@ from typing import Any
 
 from nanobatch.decode.chat_template import grades_answer, is_continued, plain_messages, render
 from nanobatch.decode.markers import SWITCHES, THINK, Markers, markers_of, opening_tag
-from nanobatch.decode.messages import REASONING_KEYS, for_template, reasoning_keys, source_of
+from nanobatch.decode.messages import REASONING_KEYS, for_template, reasoning_keys, source_of, with_open_turn
 from nanobatch.request.options import Request
 from nanobatch.request.token_text import encode_continuation, encode_ends, spelled
 from nanobatch.tokenizer import MARK, Json, Tokenizer, quote, quote_all
@@ -27,7 +27,7 @@ ENDS_WITH_ANSWER = (
 def messages_of(request: Request, tokenizer: Tokenizer) -> list[Json]:
     """The system message comes first, unless the conversation has its own."""
     given = [{"role": "user", "content": request.prompt}] if request.messages is None else request.messages
-    chat = [for_template(message, tokenizer) for message in plain_messages(given)]
+    chat = with_open_turn([for_template(message, tokenizer) for message in plain_messages(given)], tokenizer)
     if request.system is None or any(message["role"] == "system" for message in chat):
         return chat
     return [{"role": "system", "content": request.system}, *chat]
@@ -54,7 +54,7 @@ def settle_last_answer(request: Request, chat: list[Json], inputs: Json, tokeniz
             chat.pop()
     elif grades_answer(tokenizer, chat, inputs):
         inputs["add_generation_prompt"] = True
-    elif re.fullmatch(r"[\w.!?。)\]}`]", chat[-1]["content"][-1:]):  # unlike "Answer:" or "{", it may be whole
+    elif re.search(r"\A\w+\Z|[\d.!?。)\]}`]\Z", chat[-1]["content"]):  # a label or a sentence, unlike "It is" or "{"
         return request.noting(ENDS_WITH_ANSWER)
     return request
 

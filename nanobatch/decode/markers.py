@@ -27,8 +27,8 @@ class Markers:
     @property
     def header(self) -> str:
         """The end of `closing` that begins an answer even without reasoning: gpt-oss's <|channel|>final<|message|>."""
-        tag = TAG.match(self.opening)
-        return "".join(self.closing.rpartition(tag[0])[1:]) if tag and tag[0] in self.closing else ""
+        first = re.match(rf"{TAG.pattern}| ?\w+", self.opening)  # which it shares with the opening marker
+        return "".join(self.closing.rpartition(first[0])[1:]) if first and first[0] in self.closing else ""
 
     def skipping(self, is_open: bool) -> str:
         """The text after which a prompt has no reasoning left to do."""
@@ -63,8 +63,7 @@ def pair_of_tags(tokenizer: Tokenizer, source: str, when_off: str) -> tuple[str,
         is_empty = re.search(rf"{re.escape(opening)}\w*\s*{re.escape(closing)}\s*\Z", when_off)
         history = sample_chat(tokenizer, "Hi", opening + THOUGHT + closing + ANSWER, "Hi")
         if is_named or is_empty or (ANSWER in history and THOUGHT not in history):
-            label = re.search(rf"{re.escape(opening)}([a-z]+)(\\n|\n)", source)  # as in <|channel>thought
-            return opening + (label[1] if label else ""), closing
+            return opening + ("thought" if opening == "<|channel>" else ""), closing  # Gemma 4 names its channel
     return None
 
 
@@ -75,7 +74,7 @@ def around_reasoning(tokenizer: Tokenizer, prompt: str) -> tuple[str, str] | Non
     found = re.match(rf"(?s){re.escape(prompt)}(.*){THOUGHT}(.*){ANSWER}", text)
     if not (prompt and found and TAG.search(found[2])):
         return None
-    return found[1].strip() or "".join(TAG.findall(prompt)[-1:]), found[2].strip()
+    return found[1].strip("\n") or "".join(TAG.findall(prompt)[-1:]), found[2].strip()
 
 
 def opening_tag(marker: str) -> str:

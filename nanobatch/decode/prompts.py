@@ -37,7 +37,8 @@ def encode_prompt(request: Request, tokenizer: Tokenizer, config: Config) -> Pro
         except RecursionError:
             raise ValueError(TOO_DEEP) from None
     else:
-        unused = [name for name in ("system", "tools", "chat_template_kwargs", "thinking") if getattr(request, name)]
+        unused = [name for name in ("system", "tools", "chat_template_kwargs") if getattr(request, name)]
+        unused += [] if request.thinking is None else ["thinking"]
         request = request.noting(*(f"{name} is for the chat template, which a raw prompt skips" for name in unused))
         prompt = raw_prompt(request, tokenizer, config)
     if not prompt.ids:
@@ -68,10 +69,9 @@ def with_wrapping(request: Request, tokenizer: Tokenizer) -> Request:
     if request.template is None or not unsaid or not tokenizer.has_chat_template:
         return request
     wraps, why = wrapping(request.template, tokenizer)
-    notes = (
-        [] if wraps else [f"the template is sent as raw text, as {why}: say chat=True, or chat=False if you mean it"]
-    )
-    return replace(request, chat=wraps).noting(*notes)
+    if not wraps:
+        return request.noting(f"the template is sent raw, as {why}: say chat=True, or chat=False if you mean it")
+    return replace(request, chat=True)
 
 
 def chat_prompt(request: Request, tokenizer: Tokenizer, config: Config) -> Prompt:

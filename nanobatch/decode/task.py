@@ -117,8 +117,8 @@ def writing_row(prompt: Prompt, tokenizer: Tokenizer, config: Config, toolbox: T
     row.strip_space, row.unhealed = boundary == " ", unhealed(boundary)
     row.logprobs = [] if request.logprobs is not None or request.num_beams > 1 else None
     if isinstance(row, ReasoningRow):
-        follows_word = request.token_healing and row.marker[-1].strip(">").strip()  # as "Answer:" does
-        follows_word = follows_word and not request.reasoning_start
+        is_word = row.marker[-1].strip(">").strip() and not request.reasoning_start  # as "Answer:" is
+        follows_word = request.token_healing and is_word
         answer = guide_for(request, tokenizer, MAY_SPACE if follows_word else "") if request.constraint else None
         row.begin(*answer or (None, False))
     elif request.constraint:

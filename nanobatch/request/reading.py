@@ -76,7 +76,7 @@ def with_row(request: Request, row: Mapping[str, Any]) -> Request:
     """The request with a dict's prompt and options. Its other keys are the user's data."""
     if request.journal_version > 1:
         row = {key: without_arrows_nulls(value) if key in NESTED_KEYS else value for key, value in row.items()}
-        if NOT_NEGATIVE.allows(degrees := row.get("temperature")) and degrees > HOTTEST:
+        if NOT_NEGATIVE.allows(degrees := row.get("temperature", 0)) and degrees > HOTTEST:
             raise ValueError(f"a row's own temperature is at most {HOTTEST}, not {degrees}; if it is data, rename it")
     request = with_options(request, row)
     given = prompt_keys(row)

@@ -135,7 +135,8 @@ def test_a_template_that_grades_the_answer_asks_its_question(with_template):
 def test_a_training_rows_answer_is_named_or_left_out(pair):
     tokenizer, row = pair[0], chat(user="Rain?", assistant="No.")
     assert "continue_final_message" in prompt_of(tokenizer, row).request.notes[0]
-    assert prompt_of(tokenizer, chat(user="Rain?", assistant="Answer:")).request.notes == ()
+    for answer, is_whole in {"yes": True, "It is 7": True, "It is": False, "Answer:": False, "{": False}.items():
+        assert bool(prompt_of(tokenizer, chat(user="Rain?", assistant=answer)).request.notes) == is_whole
     going_on, anew = (
         prompt_of(tokenizer, row, chat_template_kwargs={"continue_final_message": on}) for on in (True, False)
     )

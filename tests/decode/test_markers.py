@@ -52,7 +52,7 @@ class Family:
 QWEN3 = template("{% if enable_thinking is false %}" + EMPTY + "{% endif %}")
 GEMMA = {
     "start": "{% if enable_thinking %}<s>system\n<|think|></s>{% endif %}",
-    "body": "'<|channel>thought\\n' + m.reasoning if m.tool_calls else m.content.split('<channel|>')[-1]",
+    "body": "m.content.split('<channel|>')[-1]",
 }
 GEMMA_OFF, THINK = "<|channel>thought\n<channel|>", ("<think>\n", "</think>\n\n")
 HARMONY = f"m.content if m.role == 'user' else '{ANALYSIS}' + m.thinking + {BETWEEN!r} + m.content if m.thinking"
@@ -90,6 +90,16 @@ def test_the_reasoning_is_parted_from_the_answer(ask, family):
     for options in OPTIONS:
         result = ask(family, f"{family.opening}Hm. 7.{family.closing}yes", thinking=True, **options)
         assert (result.reasoning, result.text, result.finish_reason) == ("Hm. 7.", "yes", "stop"), options
+
+
+@pytest.mark.parametrize("options", OPTIONS[2:])
+def test_a_constraint_does_not_make_a_model_reason(ask, options):
+    def steer(row, logits):  # of all that is allowed, it likes <think> best
+        logits[marker_ids(family.tokenizer, "<think>")] += 700
+        return family.writing("Hello")(row, logits)
+
+    result = ask(family := FAMILIES["qwen3"], logits_processor=steer, **options)
+    assert (result.reasoning, result.text) == (None, "no")
 
 
 def test_beams_open_their_reasoning_too(ask):
@@ -154,6 +164,15 @@ def test_tags_with_any_name_are_known_by_what_the_template_does_with_them():
         markers = markers_of(Family(source, "", "", "", tags=()).tokenizer)
         assert (markers.opening, markers.closing) == ("<notes>", "</notes>")
     assert markers_of(Family(template(start="<tools></tools>"), "", "", "", tags=()).tokenizer) is None
+
+
+def test_markers_may_begin_with_a_word(ask):
+    thought, answer = " to=self<|message|>", " to=user<|message|>"
+    body = f"('{thought}' + m.reasoning + '<|end|>' if m.reasoning else '') + '{answer}' + m.content"
+    family = Family(template(body=body), "", "", "", tags=())
+    for written, reasoning in (f"{thought}Hm<|end|>{answer}yes", "Hm"), (f"{answer}yes", None):
+        result = ask(family, written)
+        assert (result.reasoning, result.text) == (reasoning, "yes")
 
 
 def test_an_earlier_answers_special_markers_reach_the_template(tiny):

@@ -133,6 +133,7 @@ def test_a_job_of_the_first_journal_format_keeps_its_rules():
         ({"prompt": "Hi", "tools": [{"name": "saw"}]}, "tools"),
         ({"prompt": "Hi", "max_reasoning_tokens": 1}, "max_reasoning_tokens"),
         ({"prompt": "Hi", "choices": ["a", "b"], "rank_choices": True, "logit_bias": {40: 9}}, "logit_bias"),
+        ({"prompt": "Hi", "thinking": False}, "thinking"),
         ({"prompt_ids": [40], "system": "Be brief."}, "system"),
     ],
 )
