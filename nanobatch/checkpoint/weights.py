@@ -92,7 +92,7 @@ class Weights:
         start, end = header[stored]["data_offsets"]
         if (dtype := FLOATS.get(header[stored]["dtype"])) is None:
             return None
-        memory = np.memmap(path, np.uint8, "c", data + start, end - start)
+        memory = np.memmap(str(path), np.uint8, "c", data + start, end - start)
         return torch.from_numpy(memory).view(dtype).view(header[stored]["shape"])
 
     def forget(self, name: str) -> None:

@@ -83,6 +83,8 @@ def compile_linear(linear: nn.Module, inputs: int, outputs: int) -> kernels.Line
 
 def linear_in_c(packed: kernels.Linear, input: torch.Tensor) -> torch.Tensor:
     """Replaces nn.Linear.forward: (..., inputs) -> (..., outputs)."""
+    if input.dim() == 2:
+        return kernels.run_linear(packed, input).to(input.dtype)
     y = kernels.run_linear(packed, input.reshape(-1, input.shape[-1]))
     return y.view(*input.shape[:-1], packed.outputs).to(input.dtype)
 
@@ -175,6 +177,10 @@ def with_parts_in_c(module: Any, width: int) -> nn.Module:
             own["forward"] = partial(linear_in_c, compile_linear(module, module.in_features, module.out_features))
         elif type(module) in NORMS:
             own["forward"] = partial(in_c.run_rows, compile_norm(module, module.normalized_shape[-1]), 0)
+        elif type(module) is MLP:
+            up, down, between = compile_mlp(module, width)
+            own["forward"] = partial(in_c.run_mlp, in_c.Block(up=up, down=down, **between))
+            return cast(nn.Module, twin)
         elif type(module) is Experts:
             own["forward"] = partial(in_c.run_experts, compile_experts(module, width))
             return cast(nn.Module, twin)

@@ -102,7 +102,9 @@ class Runner:
         self.n_positions = 0  # in the compiled blocks' RoPE tables
         self.logits = uninitialised((0, config.vocab_size), torch.float32)
         # Memory is slow beside the kernels, so a step of a few tokens takes no longer than a step of one.
-        self.spare_tokens = 6 if self.head and all(self.blocks) and not hooked else 0
+        # Not so with experts, of which each token reads its own.
+        is_dense = all(block and not block.experts.count for block in self.blocks)
+        self.spare_tokens = 6 if self.head and is_dense and not hooked else 0
 
     def read_state(self, known: dict[int, Hashable]) -> object:
         """All that the model computes with. Unless `load` has frozen it, this takes a pass over its weights."""

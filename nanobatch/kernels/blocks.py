@@ -122,8 +122,18 @@ def run_rows(norm: Norm, kind: int, x: Tensor) -> Tensor:
     """A norm over the last axis, or else an activation of this kind."""
     if norm.kind and x.shape[-1] != len(norm.values["weight"]):
         raise ValueError(f"a norm takes {len(norm.values['weight'])} channels, not {x.shape[-1]}")
-    y = uninitialised(x.shape, torch.float32)
+    y = torch.empty(x.shape, dtype=torch.float32, device="cpu")
     call("run_rows", norm, kind, math.prod(x.shape[:-1]), x.shape[-1], as_floats(x), y, n_threads())
+    return y.to(x.dtype)
+
+
+def run_mlp(block: Block, x: Tensor) -> Tensor:
+    """MLP.forward, for x (N, C)."""
+    N, C = x.shape
+    if block.up.inputs != C:
+        raise ValueError(f"an MLP takes {block.up.inputs} inputs, not {C}")
+    y = torch.empty(N, C, dtype=torch.float32, device="cpu")
+    call("run_mlp", block, N, as_floats(x), y, work_for(N, max(C, block.up.outputs)))
     return y.to(x.dtype)
 
 
@@ -151,7 +161,7 @@ def run_delta(delta: Delta, layer: int, x: Tensor, beta: Tensor, decay: Tensor, 
         N += len(chunk.ids)
     if (x.shape, beta.shape, decay.shape) != ((N, W), (N, delta.VH), (N, delta.VH)):
         raise ValueError(f"the DeltaNet in layer {layer} does not fit its projections")
-    qkv, y = uninitialised((N, W), torch.float32), uninitialised((N, delta.VH, delta.DV), torch.float32)
+    qkv, y = work_for(N, W).values["qkv"], uninitialised((N, delta.VH, delta.DV), torch.float32)
     array = (Scan * len(scans))(*scans)
     call("run_delta", delta, array, len(scans), as_floats(x), qkv, as_floats(beta), as_floats(decay), y, n_threads())
     return y.to(x.dtype)

@@ -126,6 +126,20 @@ void run_linear(const Norm *norm, const Linear *linear, int32_t N, float *x, flo
     in_parallel(linear_job, &call, work->threads);
 }
 
+static void mlp_job(const void *arguments, const Thread *me) {
+    const Call *c = arguments;
+    const Block *b = c->blocks;
+    prepare(&b->up, c->x, c->count, &b->mlp_norm, c->work, me);
+    multiply(&b->up, c->count, c->work->hidden, 0, &b->down, c->work, me);
+    prepare_activated(&b->down, b->activation, b->gated, c->work->hidden, c->count, c->work, me);
+    multiply(&b->down, c->count, c->y, 0, &b->down, c->work, me);
+}
+
+// MLP.forward, for a block of which C has only that part.
+void run_mlp(const Block *b, int32_t N, float *x, float *y, const Work *work) {
+    in_parallel(mlp_job, &(Call){.blocks = b, .count = N, .x = x, .y = y, .work = work}, work->threads);
+}
+
 static void attention_job(const void *arguments, const Thread *me) {
     const Call *c = arguments;
     if (c->writes) write_cache(c->blocks, c->step, c->x, me);

@@ -139,14 +139,12 @@ def test_running_out_of_memory_changes_no_result(tiny, rule, error):
         assert tokens(generate(*tiny, prompts, max_new_tokens=15, seed=0)) == tokens(expected)
 
 
-@pytest.mark.parametrize(
-    "where",
-    [f"nanobatch.decode.{name}" for name in ("sampling.filtered_probs", "beams.filtered_probs", "step.logprob_table")],
-)
+@pytest.mark.parametrize("where", ["sampling.filtered_probs", "beams.filtered_probs", "step.logprob_table"])
 def test_running_out_of_memory_while_sampling_changes_no_result(endless, monkeypatch, where):
     rows = [{"n": 2, "logprobs": 0}, {"num_beams": 2}, {"regex": r"a is \d+ or so", "logprobs": 0}]
     prompts = [prompt | row for prompt, row in zip(random_prompts([5, 30, 9]), rows, strict=True)]
     options = {"max_new_tokens": 15, "temperature": 1, "seed": 0}
+    where = f"nanobatch.decode.{where}"
     expected, real, calls = generate(*endless, prompts, **options), pkgutil.resolve_name(where), itertools.count()
 
     def sometimes(*arguments):
