@@ -13,6 +13,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from nanobatch.decode.constraints import check_schema
 from nanobatch.decode.start import check_job
 from nanobatch.jobs.flags import parse_flags
 from nanobatch.jobs.inputs.formats import Reading
@@ -44,7 +45,7 @@ def run_job(flags: Namespace, start: Start) -> int:
     """Returns how many results failed."""
     rules, rank = rules_of(flags.output) if flags.resume or flags.retry else RULES, own_rank()
     defaults = replace(job_defaults(**flags.options), journal_version=max(rules, 1))
-    flags.any_arithmetic = not (flags.quantize or flags.dtype or flags.save)  # the same for every rank
+    flags.saves = flags.save is not None  # then every rank runs in floats
     if rank.number > 0:
         flags.save = None  # one copy is enough
     if flags.prompts is None and flags.prompt is None:
@@ -54,8 +55,9 @@ def run_job(flags: Namespace, start: Start) -> int:
         raise ValueError("several ranks cannot share stdin or stdout; give them a file in --prompts and in --output")
     if defaults.constraint in COMPILERS:  # report a bad constraint before the model loads
         COMPILERS[defaults.constraint](getattr(defaults, defaults.constraint))
-    if defaults.choices and rules == RULES:
-        check_choices(defaults.choices)
+    if rules == RULES:
+        check_choices(defaults.choices or [])
+        check_schema(defaults.json_schema)
     reading = Reading(flags.format, flags.template, flags.sheet, flags.encoding, flags.no_header, flags.limit)
     with open_prompts(flags.prompts, flags.prompt, reading, rules) as prompts:
         if defaults.rank_choices and not defaults.choices and "choices" not in prompts.keys and not prompts.batch:
@@ -89,10 +91,9 @@ def save_alone(flags: Namespace, start: Start) -> None:
 def load_backend(job: Job, start: Start) -> Backend:
     """Load the model, settle what depends on it, and say how the rows are understood."""
     flags, prompts = job.flags, job.prompts
-    if job.arithmetic is None:
-        quantize = "auto" if flags.any_arithmetic else flags.quantize
-    else:  # a job goes on as it began
-        quantize = "int16" if job.arithmetic == "int16" and not (flags.quantize or flags.dtype) else flags.quantize
+    quantize = flags.quantize
+    if not (quantize or flags.dtype):  # a job goes on as it began
+        quantize = {None: None if flags.saves else "auto", "int16": "int16"}.get(job.arithmetic)
     backend = load_model(flags, start, quantize=quantize)
     check_job(job.defaults, backend.tokenizer)
 

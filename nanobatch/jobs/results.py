@@ -17,8 +17,7 @@ Json = dict[str, Any]
 NEEDS_ESCAPE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 # The first three are for trainers, `parsed` repeats `json`, and what was cached depends on the rows that ran before.
 UNWRITTEN = ("prompt_ids", "token_ids", "sampling_logprobs", "parsed", "cached_tokens")
-# Of a line of output, be it ours or OpenAI's. Any other key is a reader's.
-RESULT_KEYS = {*(field.name for field in fields(Result)), "input", "id", "custom_id", "response"}
+RESULT_KEYS = {*(field.name for field in fields(Result)), "input"}  # any other key of a line is a reader's
 
 
 def result_fields(result: Result, request: Request, row: Any) -> Json:

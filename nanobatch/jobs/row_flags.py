@@ -1,24 +1,30 @@
 """The flags that a row can set too. They come from request.OPTIONS, with their help and their checks."""
 
 import argparse
+import importlib.util
 import json
 import os
 import re
 import shlex
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from nanobatch.jobs.inputs.files import read_whole
-from nanobatch.jobs.inputs.python_type import import_type, names_a_type
 from nanobatch.jobs.inputs.tables import with_newlines
 from nanobatch.request.options import ALIASES, OPTIONS
 from nanobatch.request.rules import Rule, whole
 from nanobatch.request.template import saved_template
+from nanobatch.schema.python_types import is_python_type
 
 ROW_FLAGS = [name for name in OPTIONS if name not in ("logits_processor", "hooks")]
 GROUP_FROM = {"max_new_tokens": "prompt and length", "temperature": "decoding", "regex": "constraints"}
+PYTHON_TYPE = re.compile(r'([\w.]+|[^{"]+\.py):[\w.]+')
 # These take their value itself, or the name of a file that holds it. Each has an example for its errors.
 JSON_FLAGS = {
     "json_schema": '{"type": "integer"}',
@@ -108,7 +114,7 @@ def text_or_file(name: str, text: str) -> str:
 
 
 def load_json(name: str, text: str) -> Any:
-    if name == "json_schema" and names_a_type(text) and not is_file(text):
+    if name == "json_schema" and PYTHON_TYPE.fullmatch(text) and not is_file(text):
         return import_type(text)
     example = JSON_FLAGS[name]
     try:
@@ -120,6 +126,31 @@ def load_json(name: str, text: str) -> Any:
         kind = "array" if example.startswith("[") else "object"
         raise ValueError(f"{flag_of(name)} must be a JSON {kind}, such as {example}, not {value!r:.60}")
     return value
+
+
+def import_type(text: str) -> Any:
+    """From module:Class, or file.py:Class. The user's code runs, as it would in an import."""
+    module, _, name = text.rpartition(":")
+    try:
+        kind = attrgetter(name)(import_module(module))
+    except Exception as error:  # the module may raise anything
+        raise ValueError(f"--json-schema {text} cannot be imported: {type(error).__name__}: {error}") from None
+    if not is_python_type(kind) and not isinstance(kind, dict):
+        raise ValueError(f"--json-schema {text} must be a Pydantic class, a dataclass or a TypedDict, not {kind!r:.60}")
+    return kind
+
+
+def import_module(name: str) -> ModuleType:
+    """A file in the working folder comes first, even if it is called schema.py or model.py like one of ours."""
+    path = Path(name if name.endswith(".py") else f"{name}.py").expanduser().absolute()
+    sys.path.append(str(path.parent))
+    if not name.endswith(".py") and not path.is_file():
+        return importlib.import_module(name)
+    spec = importlib.util.spec_from_file_location(f"user_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # Pydantic looks up annotations there
+    spec.loader.exec_module(module)
+    return module
 
 
 def load_template(text: str) -> str:

@@ -45,8 +45,7 @@ def run_to_file(job: Job, load: Callable[[], Backend]) -> int:
         entries = journal.entries(wanted)
         to_run = bytearray(want and place == NONE for want, place in zip(wanted, entries.places, strict=True))
         if old or journal.paths():
-            check_losses(job, journal, record, old, entries)
-            gone = len(entries.gone) + (sum(old.is_first[place] for place in old.gone) if old else 0)
+            gone = count_gone(job, journal, record, old, entries)
             job.note(f"{flags.output_name}: {to_run.count(0)} kept, {sum(to_run)} to run, {gone} gone")
 
         kind = flags.output_format or (old.kind if old else header["output_format"])
@@ -56,7 +55,8 @@ def run_to_file(job: Job, load: Callable[[], Backend]) -> int:
         again = " with --resume in place of --overwrite" if flags.overwrite else " with --resume"
         saved = f"finished rows are saved: run the same command{'' if flags.retry else again} to go on"
         with advice(saved) if len(entries.results) else nullcontext():
-            backend = begin(job, journal, record, load) if any(to_run) else journal.begin(job.defaults.seed)
+            backend = load_checked(job, journal, record, load) if any(to_run) else None
+            journal.begin(job.defaults.seed)
         with advice(saved):
             if backend:
                 job.reseeded = old.copies(most_rows(record)) if old and record else set()
@@ -80,7 +80,7 @@ def rows_wanted(journal: Journal, old: Finished | None) -> bytearray:
     return old.to_run(journal.header["retry"]) if old else bytearray([1]) * journal.header["rows"]
 
 
-def begin(job: Job, journal: Journal, record: Json | None, load: Callable[[], Backend]) -> Backend:
+def load_checked(job: Job, journal: Journal, record: Json | None, load: Callable[[], Backend]) -> Backend:
     """Load the model, and settle what the job notes of it."""
     header = journal.header
     job.arithmetic = header["arithmetic"]
@@ -92,13 +92,14 @@ def begin(job: Job, journal: Journal, record: Json | None, load: Callable[[], Ba
         if record:
             matching_run(record, header, job)
     header["arithmetic"] = backend.arithmetic
-    journal.begin(job.defaults.seed)
-    job.defaults = replace(job.defaults, seed=header["seed"], now=datetime.fromisoformat(header["date"]))
-    job.other_seed = row_hash([header["seed"], header["prompts"]]) % 2**32
     return backend
 
 
 def run_rows(job: Job, journal: Journal, backend: Backend, to_run: bytearray) -> None:
+    header = journal.header
+    job.defaults = replace(job.defaults, seed=header["seed"], now=datetime.fromisoformat(header["date"]))
+    job.other_seed = row_hash([header["seed"], header["prompts"]]) % 2**32
+
     def is_mine(index: int) -> bool:
         return index % job.rank.of == job.rank.number and bool(to_run[index])
 
@@ -112,8 +113,8 @@ def finish(job: Job, journal: Journal, record: Json | None, old: Finished | None
         old = open_finished(job, journal, record)
     wanted = rows_wanted(journal, old)
     entries = journal.entries(wanted)
-    for _, row in job.prompts.records(lambda index: bool(wanted[index]) and entries.places[index] == NONE):
-        raise OSError(f"{row.place} has no result in {journal.folder}")
+    if any(want and place == NONE for want, place in zip(wanted, entries.places, strict=True)):
+        raise OSError(f"some results are missing from the journals in {journal.folder}")
     joined = Joined(job.prompts, entries, wanted, old)
     failures = joined.failures()
     publish(journal, joined, write)
@@ -166,8 +167,8 @@ def check_retry(job: Job, record: Json, header: Json) -> None:
         warnings.warn(f"the new rows will not be like the others: {'; '.join(unusual)}", stacklevel=1)
 
 
-def check_losses(job: Job, journal: Journal, record: Json | None, old: Finished | None, entries: Entries) -> None:
-    """Refuse the two slips that would drop many results. After any other change, the old ones are kept in a copy."""
+def count_gone(job: Job, journal: Journal, record: Json | None, old: Finished | None, entries: Entries) -> int:
+    """How many rows have gone, whose results will be kept in a copy. The two slips that drop many are refused."""
     lost = sum(not has_failed(entries.results[place][0]) for place in entries.gone)
     lost += sum(old.reasons[place] != FAILED for place in old.gone) if old else 0
     kept = len(entries.results) - len(entries.gone) + (len(old.results) - len(old.gone) if old else 0)
@@ -177,3 +178,4 @@ def check_losses(job: Job, journal: Journal, record: Json | None, old: Finished 
         raise ValueError(f"{fault}; give the job's own --prompts, or another --output")
     if lost and job.flags.limit and any(run["rows"] > job.flags.limit for run in earlier):
         raise ValueError(f"--limit {job.flags.limit} would drop {lost} results of {journal.output}; leave it out")
+    return len(entries.gone) + (sum(old.is_first[place] for place in old.gone) if old else 0)

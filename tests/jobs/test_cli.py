@@ -123,6 +123,7 @@ def test_schema_and_template_come_as_text_or_file(monkeypatch):
         ("--choices red, green, blue", "write --choices red green blue"),
         ('--choices ["red","green"]', "write --choices red green"),
         ("--choices red|green", "write --choices red green"),
+        ('--json-schema {"city":"string"}', "no keyword"),
         ("--do-sample", "did you mean --temperature?"),
         ("--num_return_sequences=3", "did you mean --n?"),
         ("--enable-thinking", "did you mean --thinking?"),

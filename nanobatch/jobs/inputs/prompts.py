@@ -9,7 +9,6 @@ from array import array
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import islice, zip_longest
 from typing import Any
 
@@ -177,10 +176,6 @@ class Prompts:
     def content_answered(self, line: Json) -> int:
         """The same, from a line of output."""
         return self.content_of(line["input"]) if "input" in line else int(line["id"][-16:], 16)
-
-    @cached_property
-    def contents(self) -> "array[int]":
-        return array("Q", (self.content_of(record.data) for _, record in self.records()))
 
 
 def was_data(key: str, value: Any, rules: int) -> bool:

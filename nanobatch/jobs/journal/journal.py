@@ -122,7 +122,8 @@ class Journal:
         if not moved:
             return Entries(results, places, [])
         free = sorted((index for index in range(len(hashes)) if places[index] == NONE), key=lambda i: not wanted[i])
-        pairs = pair((self.prompts.contents[index] for index in free), contents)
+        rows = array("Q", (self.prompts.content_of(record.data) for _, record in self.prompts.records()))
+        pairs = pair((rows[index] for index in free), contents)
         for index, at in zip(free, pairs, strict=True):
             places[index] = NONE if at == NONE else moved[at]
         return Entries(results, places, [moved[at] for at in unpaired(pairs, len(moved))])

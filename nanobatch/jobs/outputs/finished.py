@@ -28,32 +28,31 @@ class Finished:
         self.path, self.prompts, self.stamp, self.kind = path, prompts, stamp_of(path), kind_of(path)
         self.types: dict[str, Any] = {}  # of a Parquet file's columns
 
-        # For each row of the input: where its samples start among those of all rows, and whether they are beams.
-        self.starts, self.has_beams = array("Q", [0]), bytearray()
-        for index, row in prompts.records():
-            request = Request() if prompts.batch else prompts.request_for(row, index, defaults)
-            self.starts.append(self.starts[-1] + request.n)
-            self.has_beams.append(request.num_beams > 1)
-
-        # For each result in the output: its line or cells, why it ended, and a hash of its sample and row's content.
+        # For each result in the output: its line or cells, why it ended, and its row's hash plus its sample's number.
         self.results, self.reasons, self.hashes = Spool(path.parent, files), bytearray(), array("Q")
         self.is_first = bytearray()  # of its prompt's samples
         try:
-            self.read_lines() if self.kind == "jsonl" else self.read_table(record and record.get("columns"))
+            if self.kind == "jsonl":
+                self.read_lines()
+            else:
+                self.read_table(record and record.get("columns"), has_samples=defaults.n > 1 or "n" in prompts.keys)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, csv.Error) as error:
-            fault = f"{path} cannot be read as a job's results, at number {len(self.results) + 1} ({error})"
+            fault = f"{path} cannot be read as a job's output, after {len(self.results)} results ({error})"
             raise FileExistsError(f"{fault}; mend it, or use --overwrite") from None
 
-        contents = prompts.contents if self.kind == "jsonl" else (self.content_of(row) for _, row in prompts.records())
-        wanted, self.firsts = array("Q"), array("Q")
-        for index, content in enumerate(contents):
-            self.firsts.append(sample_hash(content, 0))
-            wanted.extend(sample_hash(content, sample) for sample in range(self.starts[index + 1] - self.starts[index]))
-        self.places = pair(wanted, self.hashes)  # for each sample of each row, its result
+        # The same hash for each sample of each row of the input. Row i has those from starts[i] to starts[i + 1].
+        self.wanted, self.starts, self.has_beams = array("Q"), array("Q", [0]), bytearray()
+        for index, row in prompts.records():
+            request = Request() if prompts.batch else prompts.request_for(row, index, defaults)
+            content = self.content_of(row)
+            self.wanted.extend((content + sample) % 2**64 for sample in range(request.n))
+            self.starts.append(len(self.wanted))
+            self.has_beams.append(request.num_beams > 1)
+        self.places = pair(self.wanted, self.hashes)
         self.gone = unpaired(self.places, len(self.hashes))  # results that no row has
 
     def add(self, result: Any, reason: int, content: int, sample: int) -> None:
-        self.hashes.append(sample_hash(content, sample))
+        self.hashes.append((content + sample) % 2**64)
         self.is_first.append(sample == 0)
         self.reasons.append(reason)
         self.results.append(result)
@@ -70,9 +69,9 @@ class Finished:
 
     def copies(self, below: int) -> set[int]:
         """The new rows, below this index, that are equal to an old one."""
-        new = [index for index in range(min(below, len(self.firsts))) if self.places[self.starts[index]] == NONE]
+        new = {index: at for index, at in enumerate(self.starts[:-1][:below]) if self.places[at] == NONE}
         old = set(self.hashes) if new else ()
-        return {index for index in new if self.firsts[index] in old}
+        return {index for index, at in new.items() if self.wanted[at] in old}
 
     def is_worth_keeping(self, place: int) -> bool:
         """A failure is not, unless a reader has written beside it."""
@@ -90,7 +89,7 @@ class Finished:
                 text = text.removeprefix(codecs.BOM_UTF8).rstrip() + b"\n"
                 self.add(text, reason_in(line), self.prompts.content_answered(line), line.get("sample", 0))
 
-    def read_table(self, recorded: Json | None) -> None:
+    def read_table(self, recorded: Json | None, has_samples: bool) -> None:
         self.shown: Callable[[Any], str] = as_cell  # what is left of a value once it has been written and read
         if self.kind == "parquet":
             from nanobatch.jobs.outputs.parquet_output import read_parquet_output
@@ -103,18 +102,20 @@ class Finished:
         else:
             rows = read_csv_output(self.path)
         with closing(rows):
-            filled, has_samples = filter(has_cells, rows), self.starts[-1] > len(self.has_beams)
+            filled = filter(has_cells, rows)
             header = list(map(cell_text, next(filled, [])))
             self.columns = columns = Columns.of_output(header, input_columns(self.prompts), recorded, has_samples)
             for row in filled:
                 columns.names += [""] * (len(row) - len(columns.names))  # a note may have no heading
                 own = {key: row[at] for key, at in columns.results.items() if at < len(row)}
                 cells = {name: row[at] for name, at in columns.inputs.items() if at < len(row)}
-                reason = reason_in({key[0]: own.get(key) for key in [("finish_reason",), ("text",)]})
+                reason = reason_in({"finish_reason": own.get(("finish_reason",)), "text": own.get(("text",))})
                 content = self.hash_of(cells | {"": own.get(("input",))})
                 self.add(row, reason, content, int(float(own.get(("sample",)) or 0)))
 
     def content_of(self, record: Record) -> int:
+        if self.kind == "jsonl":
+            return self.prompts.content_of(record.data)
         return self.hash_of(input_cells(record) or {"": record.data})
 
     def hash_of(self, cells: dict[str, Any]) -> int:
@@ -126,13 +127,9 @@ class Finished:
         return row_hash({name: text for name in sorted(cells) if (text := self.shown(cells[name]))})
 
 
-def sample_hash(content: int, sample: int) -> int:
-    return (content + sample) % 2**64
-
-
 def reason_in(line: Json) -> int:
     """For a line of output, be it ours or OpenAI's."""
-    if "response" in line and "finish_reason" not in line:
+    if "custom_id" in line and "finish_reason" not in line:
         choices = [] if has_failed(line) else line["response"]["body"]["choices"]
         return max(map(reason_in, choices), default=FAILED)
     reason = REASONS.get(line["finish_reason"], STOP)

@@ -56,8 +56,8 @@ class Joined:
             for index, record, place, result in self.samples():
                 text = self.old.results[place] if self.old and place != NONE else b"{}"
                 before = json.loads(text)
-                notes = {key: value for key, value in before.items() if key not in RESULT_KEYS}
-                line = result | notes if result else moved(before, index, record)
+                line = result or moved(before, index, record)
+                line |= {key: value for key, value in before.items() if key not in line and key not in RESULT_KEYS}
                 file.write(text if line == before else json_line(line).encode())
 
 
