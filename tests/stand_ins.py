@@ -3,12 +3,14 @@
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from model import Transformer
+from nanobatch import load
 from nanobatch.checkpoint import find_checkpoint
-from nanobatch.checkpoint.files import read_config
+from nanobatch.models.families import read_config
 from tokenizer import load_tokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -24,12 +26,17 @@ def replace_load(monkeypatch, load):
 
 def real_models(request):
     """A `load` that hands out the models which the fixtures hold already."""
-    return lambda name, *args, **kwargs: request.getfixturevalue(FIXTURES[name])
+
+    def shared(name, *args, **kwargs):
+        with patch("nanobatch.load", load):  # the fixture may still have to load it
+            return request.getfixturevalue(FIXTURES[name])
+
+    return shared
 
 
 def load_stand_in(name, device=None, dtype=None, quantize=None, **options):
     """A narrow random network with a real model's tokenizer and context. Other names get SmolLM2's."""
-    assert quantize in (None, "int8", "int4")
+    assert quantize in (None, "auto", "int16", "int8", "int4")
     return stand_in(name if name in FIXTURES else SMOLLM)
 
 

@@ -1,11 +1,11 @@
 """Run the code in README.md and docs/, and check their links and tables. The conventions:
 
 - A page's `python` blocks run in order and share their names, in a folder that holds a copy of examples/.
-- An `output` block is exactly what the `python` block before it prints. A page that has one runs on real weights.
-  Other pages, and all commands, get a quick stand-in for each model.
-- In a `sh` or `bash` block, the lines that start with `python generate.py`, `nanobatch` or `torchrun` run, up to
-  any `|` or `>`, unless they name a cuda or mps device, or `serve`, which test_server.py runs.
-  Other lines (make, pip, bench/) never run.
+- An `output` block is exactly what the `python` block before it prints, and a block without one prints nothing.
+  A page that has one runs on real weights. Other pages get a quick stand-in for each model.
+- In a `console` block, each line that starts with `$ ` runs, on real weights, and the lines below it are what it
+  prints. There `...` stands for any text, and a decimal fraction may be off by 0.01.
+- An `sh` block never runs, so it may hold only make, pip, bench/, and `serve`, which test_server.py runs.
 - `<!-- not run -->` on the line before a block skips it.
 """
 
@@ -13,7 +13,9 @@ import dataclasses
 import re
 import shlex
 import shutil
-from itertools import takewhile
+import sys
+from itertools import zip_longest
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -26,7 +28,8 @@ from nanobatch.request.result import Result
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run -->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-COMMAND = re.compile(r"(?:python3? generate\.py|nanobatch|torchrun .*?generate\.py) (.*)")
+COMMAND = re.compile(r"(?:python3? generate\.py|nanobatch|torchrun .*?generate\.py) (?!serve)(.*)")
+FRACTION = r"(0\.\d+)"
 
 
 def read(page):
@@ -41,11 +44,16 @@ def blocks(page, *languages):
 
 
 def commands(page):
-    """The flags of each command. A torchrun line runs as one rank; test_journal.py tests several."""
-    lines = [line for _, code in blocks(page, "sh", "bash") for line in code.replace("\\\n", " ").splitlines()]
-    words = [shlex.split(match[1], comments=True) for line in lines if (match := COMMAND.match(line))]
-    flags = [list(takewhile(lambda word: word not in ("|", ">"), command)) for command in words]
-    return [command for command in flags if not any(word.startswith(("cuda", "mps", "serve")) for word in command)]
+    """Each command, and what it prints."""
+    shown = [part for _, code in blocks(page, "console") for part in re.split(r"^\$ ", code, flags=re.MULTILINE)[1:]]
+    return [part.partition("\n")[::2] for part in shown]
+
+
+def assert_shows(shown, printed):
+    parts = re.split(FRACTION, shown)  # text and fractions, in turn
+    pattern = FRACTION.join(re.escape(text).replace(r"\.\.\.", ".*?") for text in parts[::2])
+    assert (match := re.fullmatch(pattern, printed, re.DOTALL)), printed
+    assert list(map(float, match.groups())) == pytest.approx(list(map(float, parts[1::2])), abs=0.01), printed
 
 
 def each(pages):
@@ -63,20 +71,40 @@ def folder(tmp_path, monkeypatch):
 @each(page for page in PAGES if blocks(page, "python"))
 def test_python_blocks(page, folder, request, monkeypatch, capsys):
     replace_load(monkeypatch, real_models(request) if blocks(page, "output") else load_stand_in)
-    names, printed = {"__name__": "__main__"}, ""
-    for language, code in blocks(page, "python", "output"):
+    names, found = {"__name__": "__main__"}, blocks(page, "python", "output")
+    for (language, code), (following, shown) in zip_longest(found, found[1:], fillvalue=(None, "")):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
-            printed = capsys.readouterr().out
-        else:
-            assert printed.strip() == code.strip()
+            assert capsys.readouterr().out.strip() == (shown.strip() if following == "output" else "")
 
 
 @each(page for page in PAGES if commands(page))
-def test_commands(page, folder, monkeypatch, capsys):
-    replace_load(monkeypatch, load_stand_in)
-    for flags in commands(page):
-        assert main(flags) == 0, f"{shlex.join(flags)}\n{capsys.readouterr().err}"
+def test_commands(page, folder, request, monkeypatch, capsys):
+    """A torchrun line runs as one rank; test_journal.py tests several."""
+    replace_load(monkeypatch, real_models(request))
+    for command, shown in commands(page):
+        if command.startswith("cat "):
+            print(Path(command.removeprefix("cat ")).read_text(encoding="utf-8-sig"), end="")
+        else:
+            assert main(shlex.split(COMMAND.match(command)[1])) == 0, f"{command}\n{capsys.readouterr().err}"
+        out, err = capsys.readouterr()
+        assert_shows(shown, err + out)
+
+
+@each(PAGES)
+def test_no_command_goes_without_its_output(page):
+    lines = [line for _, code in blocks(page, "sh", "bash") for line in code.splitlines()]
+    assert list(filter(COMMAND.match, lines)) == []
+
+
+def test_what_make_run_shows(folder, request, monkeypatch, capsys):
+    [flags] = re.findall(r"python generate\.py (.*)", read(ROOT / "Makefile"))
+    [(_, shown)] = blocks(ROOT / "README.md", "text")
+    replace_load(monkeypatch, real_models(request))
+    monkeypatch.setenv("NO_COLOR", "1")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert main([*shlex.split(flags), "--limit", "2"]) == 0
+    assert_shows(shown.lstrip(), capsys.readouterr().out)
 
 
 def prose(page):
@@ -114,3 +142,13 @@ def test_readme_maps_the_files():
             assert int(stated.replace(",", "")) == pytest.approx(lines, rel=0.15), links
         mapped.update(files)
     assert set(ROOT.glob("[a-z]*.py")) <= mapped
+
+
+def test_readme_says_what_share_the_scripts_are():
+    def lines(paths):
+        return sum(len(read(path).splitlines()) for path in paths)
+
+    scripts = lines(ROOT.glob("[a-z]*.py"))
+    package = lines(path for pattern in ("*.py", "*.[ch]") for path in (ROOT / "nanobatch").rglob(pattern))
+    [stated] = re.findall(r"(\d+)% of the source", read(ROOT / "README.md"))
+    assert 100 * scripts / (scripts + package) == pytest.approx(int(stated), abs=1)
