@@ -15,7 +15,6 @@ from nanobatch.checkpoint.files import (
     WEIGHT_FILES,
     check_not_gguf,
     gist,
-    read_config,
     read_index,
     read_json,
     weight_files,
@@ -24,6 +23,7 @@ from nanobatch.checkpoint.files import holds as holds
 from nanobatch.checkpoint.foreign import foreign_config
 from nanobatch.checkpoint.replacing import kept_whole
 from nanobatch.model import Unsupported
+from nanobatch.models.families import read_config
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES)
 SMALL_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG, *TOKENIZER_FILES)  # any may be absent
