@@ -12,10 +12,11 @@ from unittest import mock
 import pytest
 import torch
 
-from model import ACTIVATIONS, Config, Transformer
+from model import ACTIVATIONS
 from nanobatch.engine.paged import Chunk
 from nanobatch.engine.runner import Runner
 from nanobatch.kernels.build import library
+from nanobatch.models.variants import VariantConfig
 
 IS_ARM = platform.machine() in ("arm64", "aarch64")
 CPU_FLAGS = Path("/proc/cpuinfo").read_text().split() if platform.system() == "Linux" and not IS_ARM else []
@@ -65,7 +66,7 @@ def random_model(seed):
     switches = "gated rms_norm qk_norm parallel qkv_bias out_bias mlp_bias tied scale_by_layer post_norms"
     n_kv_heads, head_dim = rng.randint(1, 3), rng.choice([4, 6, 10, 16, 34, 64, 80])
     frequencies = tuple(0.7**i for i in range(rng.choice([0, 1, head_dim // 2, head_dim // 2])))
-    config = Config(
+    config = VariantConfig(
         vocab_size=rng.randint(5, 150), context_length=300, width=rng.randint(9, 100), n_layers=3,
         n_heads=n_kv_heads * rng.choice([1, 2, 3, 5, 14]), n_kv_heads=n_kv_heads, head_dim=head_dim,
         mlp_width=rng.randint(1, 130), activation=rng.choice(list(ACTIVATIONS)), parallel_norms=rng.randint(1, 2),
@@ -74,7 +75,7 @@ def random_model(seed):
         windowed_layers=rng.choice([(), (0, 2)]),
         **{name: rng.random() < 0.5 for name in switches.split()},
     )  # fmt: skip
-    model, generator = Transformer(config).requires_grad_(False), torch.Generator().manual_seed(seed)
+    model, generator = config.make_network().requires_grad_(False), torch.Generator().manual_seed(seed)
     saved_as = rng.choice([torch.float32, torch.float16, torch.bfloat16])
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -94,12 +95,12 @@ def run_in_pieces(model, texts, seed):
     rng, runner = random.Random(seed), Runner(model)
     layout, pages = runner.layout, rng.sample(range(30), 30)
     layers = [torch.full((30, layout.size * width), torch.nan, dtype=layout.dtype) for width in layout.widths]
-    fed, logits = [0] * len(texts), [[] for _ in texts]
+    fed, logits, states = [0] * len(texts), [[] for _ in texts], [{} for _ in texts]
     while live := [i for i, text in enumerate(texts) if fed[i] < len(text)]:
         chunks = {}
         for i in rng.sample(live, rng.randint(1, len(live))):
             ids = texts[i][fed[i] : fed[i] + rng.choice([1, 1, 2, 7, 13, 50])]
-            chunks[i] = Chunk(ids, fed[i], pages[5 * i : 5 * i + 5], len(ids))
+            chunks[i] = Chunk(ids, fed[i], pages[5 * i : 5 * i + 5], len(ids), state=states[i])
             fed[i] += len(ids)
         found = runner(list(chunks.values()), layers).clone().split([len(chunk.ids) for chunk in chunks.values()])
         for i, part in zip(chunks, found, strict=True):

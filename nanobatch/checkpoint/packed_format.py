@@ -43,7 +43,7 @@ def quantised_as(model: nn.Module) -> str | None:
 
 def write_packed(model: Transformer, tied: bool, folder: Path) -> Json:
     """Write the weights, and return what config.json must say of them. tied: the head shares the embedding's."""
-    state = {name: tensor for name, tensor in model.state_dict().items() if name != "embed.like"}
+    state = {name: tensor for name, tensor in model.state_dict().items() if not name.endswith(".like")}
     state = {name: tensor for name, tensor in state.items() if not (tied and name.startswith("head."))}
     # safetensors' own writer aligns nothing past 8 bytes. A panel is whole cache lines, so panels go first.
     names = sorted(state, key=lambda name: (not name.endswith(".panels"), -state[name].itemsize))

@@ -13,10 +13,12 @@ import pytest
 import torch
 from builds import BUILDS, built_for, needs_kernels, run_in_pieces
 from safetensors.torch import save_file
-from tiny import VOCAB_SIZE, save_tokenizer
+from tiny import EXPERTS, FAMILIES, VOCAB_SIZE, save_tokenizer
 
-from model import Config, Transformer
+from model import FAMILIES as SETTINGS
+from model import make_config
 from nanobatch import generate, load
+from nanobatch.models.variants import VariantConfig
 
 pytestmark = [needs_kernels, pytest.mark.cpu]
 
@@ -28,6 +30,9 @@ DIGESTS = {
     "gelu": "5373761152294ab8",
     "gelu_new": "2063df85266ccbac",
     "relu": "fe16a3e801088862",
+    "qwen3_moe": "?",
+    "qwen3_5_moe_text": "?",
+    "gemma4_text": "?",
 }
 ROWS = [
     {"prompt": "the tide is in and " * 25, "logprobs": 3},  # more than one span of attention
@@ -94,8 +99,21 @@ def test_results(tmp_path, quantize, trainable):
 )
 def test_logits_under_the_other_switches(activation, switches):
     sizes = {"width": 45, "n_layers": 2, "n_heads": 3, "n_kv_heads": 1, "head_dim": 22, "mlp_width": 77}
-    model = Transformer(Config(101, 64, activation=activation, **sizes, **switches)).requires_grad_(False)
+    assert digest_of_logits(VariantConfig(101, 64, activation=activation, **sizes, **switches)) == DIGESTS[activation]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text", "gemma4_text"])
+def test_logits_of_experts_and_recurrent_layers(family):
+    raw = FAMILIES[family][1] | {"model_type": family, "vocab_size": VOCAB_SIZE}
+    if family == "gemma4_text":
+        raw |= EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}
+    assert digest_of_logits(make_config(raw, SETTINGS[family])) == DIGESTS[family]
+
+
+def digest_of_logits(config):
+    model = config.make_network().requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.copy_(noise(name, parameter.shape))
-    (logits,) = run_in_pieces(model, [list(range(40))], seed=0)
-    assert logits.isfinite().all() and digest(logits.numpy().tobytes()) == DIGESTS[activation]
+    logits, again = (run_in_pieces(model, [list(range(40))], seed)[0] for seed in (0, 1))
+    assert logits.isfinite().all() and torch.equal(logits, again)
+    return digest(logits.numpy().tobytes())
