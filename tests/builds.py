@@ -21,7 +21,8 @@ from nanobatch.models.variants import VariantConfig
 IS_ARM = platform.machine() in ("arm64", "aarch64")
 CPU_FLAGS = Path("/proc/cpuinfo").read_text().split() if platform.system() == "Linux" and not IS_ARM else []
 TARGETS = {"haswell": "avx2", "alderlake": "avx_vnni", "skylake-avx512": "avx512bw", "cascadelake": "avx512_vnni"}
-BUILDS = ["native"] if IS_ARM else ["native", "clang", *TARGETS]
+ONLY_AVX2 = "avx512bw" not in CPU_FLAGS and "avx_vnni" not in CPU_FLAGS  # so "haswell" would repeat "native"
+BUILDS = ["native"] if IS_ARM else ["native", "clang"] if ONLY_AVX2 else ["native", "clang", *TARGETS]
 needs_kernels = pytest.mark.skipif(not IS_ARM and "avx2" not in CPU_FLAGS, reason="the kernels need AVX2 or ARM")
 
 

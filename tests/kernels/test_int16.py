@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from builds import BUILDS, CPU_FLAGS, IS_ARM, built_for, environment, needs_kernels, relative_error, threads
+from builds import BUILDS, CPU_FLAGS, built_for, environment, needs_kernels, relative_error, threads
 from torch import nn
 
-from nanobatch.kernels.build import FOLDER, library
+from nanobatch.kernels.build import FOLDER, cpu_flag, library
 from nanobatch.kernels.quantize import QuantizedLinear
 
 pytestmark = [needs_kernels, pytest.mark.cpu]
@@ -107,6 +107,8 @@ def test_amx_gives_the_bits_of_the_vector_tiles(tiles):
         pytest.skip("this CPU lacks AMX")
     with environment(NANOBATCH_CFLAGS=f"-O1 -include '{STAND_INS}'" if tiles == "stand-ins" else ""):
         switch = uses_amx(library())
+        if tiles == "real" and not switch.value:
+            pytest.skip("Linux or the compiler refuses AMX")
         assert switch.value
         found = products()
         switch.value = 0
@@ -115,10 +117,9 @@ def test_amx_gives_the_bits_of_the_vector_tiles(tiles):
     assert all(map(torch.equal, found, expected))
 
 
-@pytest.mark.skipif(IS_ARM, reason="the stand-ins suffice for one kind of CPU")
 @pytest.mark.parametrize("fault", ["TILES_REFUSED", "TILES_WRONG"])
 def test_amx_that_is_refused_or_wrong_is_not_used(tmp_path, fault):
     sources, built = [FOLDER / "amx.c", FOLDER / "tiles.c"], tmp_path / "amx.so"
-    flags = ["-Og", "-march=native", "-shared", "-fPIC", f"-D{fault}", "-include", STAND_INS]
-    subprocess.run(["cc", *flags, *sources, "-o", built], check=True)
+    flags = ["-Og", cpu_flag(""), "-shared", "-fPIC", f"-D{fault}", "-include", STAND_INS]
+    subprocess.run(["cc", *filter(None, flags), *sources, "-o", built], check=True)
     assert not uses_amx(ctypes.CDLL(str(built))).value

@@ -36,6 +36,7 @@ from nanobatch.kernels.quantize import QuantizedLinear
 
 pytestmark = [needs_kernels, pytest.mark.cpu, pytest.mark.filterwarnings("error")]
 ROOT = Path(__file__).parents[2]
+IMPORT_PATH = os.pathsep.join(map(str, Path(__file__).parents[:3]))  # for child processes
 
 
 @pytest.fixture(params=BUILDS)
@@ -193,7 +194,7 @@ for seed in range(20):
     run_in_pieces(model, random_texts(model, seed), seed)
 """
     variables = {"NANOBATCH_CFLAGS": "-O1 -fsanitize=address", "ASAN_OPTIONS": "detect_leaks=0"}
-    variables |= {"LD_PRELOAD": sanitizer, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    variables |= {"LD_PRELOAD": sanitizer, "PYTHONPATH": IMPORT_PATH}
     done = subprocess.run([sys.executable, "-c", program], env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
@@ -221,7 +222,7 @@ def test_each_way_to_pytorchs_threads_gives_the_same_bits():
 
 @pytest.mark.parametrize("limit", ["1", "2", "4"])
 def test_a_child_process_that_gets_fewer_threads_than_it_asks_for(limit):
-    variables = {"OMP_THREAD_LIMIT": limit, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    variables = {"OMP_THREAD_LIMIT": limit, "PYTHONPATH": IMPORT_PATH}
     command = [sys.executable, "-c", "import test_kernels; test_kernels.same_on_any_threads()"]
     subprocess.run(command, env=os.environ | variables, check=True, timeout=300)
 

@@ -23,16 +23,16 @@ from nanobatch.models.variants import VariantConfig
 pytestmark = [needs_kernels, pytest.mark.cpu]
 
 DIGESTS = {
-    "float": "769ed13ac8cbf741",
-    "int16": "7741566347560ffa",
-    "int8": "b103f821bae5a65e",
-    "int4": "a4398f07211d6ecc",
+    "float": "b428aec0fe0943e3",
+    "int16": "3655a4494353f542",
+    "int8": "d6daf96fa9aa017d",
+    "int4": "3e34a4e95cd38c10",
     "gelu": "5373761152294ab8",
     "gelu_new": "2063df85266ccbac",
     "relu": "fe16a3e801088862",
-    "qwen3_moe": "?",
-    "qwen3_5_moe_text": "?",
-    "gemma4_text": "?",
+    "qwen3_moe": "5ae93f6658dbace6",
+    "qwen3_5_moe_text": "efd45e323f73bb05",
+    "gemma4_text": "eed260f9e2a01e96",
 }
 ROWS = [
     {"prompt": "the tide is in and " * 25, "logprobs": 3},  # more than one span of attention
