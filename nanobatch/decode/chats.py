@@ -142,22 +142,18 @@ def settle_reasoning(
     is_open = ends_open(text, chat, markers, tokenizer)
     if request.thinking and not learnt:
         request = request.noting("thinking does nothing, as the model's chat template knows of no reasoning")
-    if is_continued(chat, inputs):
+    if continued := is_continued(chat, inputs):
         begun = chat[-1]["content"]
         is_open |= begun.rfind(markers.opening) > begun.rfind(markers.closing)
-        return with_closing(request, markers) if is_open else request, ""
-    may_open = learnt is not None and not is_open and not text.rstrip().endswith(markers.closing)
-    if request.thinking is False and (is_open or (may_open and (markers.unbidden or any(map(inputs.get, SWITCHES))))):
+    may_open = learnt is not None and not (continued or is_open or text.rstrip().endswith(markers.closing))
+    will_open = may_open and (markers.unbidden or any(map(inputs.get, SWITCHES)))
+    if request.thinking is False and not continued and (is_open or will_open):
         return request, markers.skipping(is_open)
     if is_open:
-        return with_closing(request, markers), ""
+        return replace(request, reasoning_end=request.reasoning_end or markers.closing), ""
     if may_open and request.reasoning_end is None and not (request.thinking is False and request.constraint):
         return replace(request, reasoning_start=markers.opening, reasoning_end=markers.closing), ""
     return request, ""
-
-
-def with_closing(request: Request, markers: Markers) -> Request:
-    return replace(request, reasoning_end=request.reasoning_end or markers.closing)
 
 
 def ends_open(text: str, chat: list[Json], markers: Markers, tokenizer: Tokenizer) -> bool:

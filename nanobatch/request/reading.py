@@ -8,19 +8,10 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, Unpack
 
+from nanobatch.request import spellings
 from nanobatch.request.options import ALIASES, CONSTRAINTS, OPTIONS, PROMPT_KEYS, Options, Request
 from nanobatch.request.rules import NOT_NEGATIVE, is_text
-from nanobatch.request.spellings import (
-    LACKING,
-    NESTED_KEYS,
-    OPTION_KEYS,
-    OURS_INSTEAD,
-    in_our_words,
-    is_lacking,
-    prompt_keys,
-    prompt_kind,
-    without_arrows_nulls,
-)
+from nanobatch.request.spellings import LACKING, NESTED_KEYS, OPTION_KEYS, OURS_INSTEAD, prompt_kind
 from nanobatch.request.template import fill, read_template
 
 HOTTEST = 2  # as in OpenAI's API. A row with a higher temperature is about the weather
@@ -75,16 +66,16 @@ def with_prompt(request: Request, prompt: Any) -> Request:
 def with_row(request: Request, row: Mapping[str, Any]) -> Request:
     """The request with a dict's prompt and options. Its other keys are the user's data."""
     if request.journal_version > 1:
-        row = {key: without_arrows_nulls(value) if key in NESTED_KEYS else value for key, value in row.items()}
+        row = {**row, **{key: spellings.without_arrows_nulls(row[key]) for key in NESTED_KEYS if key in row}}
         if NOT_NEGATIVE.allows(degrees := row.get("temperature", 0)) and degrees > HOTTEST:
             raise ValueError(f"a row's own temperature is at most {HOTTEST}, not {degrees}; if it is data, rename it")
     request = with_options(request, row)
-    given = prompt_keys(row)
+    given = spellings.prompt_keys(row)
     if len(given) != 1:
         keys = (f"{key} (null)" if key in PROMPT_KEYS else str(key) for key in row)
         found = ", ".join(given or keys) or "no keys"
         raise ValueError(f"a row needs exactly one of prompt, messages and prompt_ids; this one has {found}")
-    lacking = [key for key, value in row.items() if is_lacking(key, value)]
+    lacking = [key for key, value in row.items() if spellings.is_lacking(key, value)]
     notes = [f"the key {key!r} is kept as data: it is an option of other libraries, but not here" for key in lacking]
     return replace(request, **given, own_seed=row.get("seed") is not None).noting(*notes)
 
@@ -133,7 +124,7 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if key == "logprobs" and value is True and given.get("top_logprobs") is not None:
             continue
-        name, value = in_our_words(key, value)
+        name, value = spellings.in_our_words(key, value)
         if value is None:  # switches off what can be off, and otherwise means "not given"
             if OPTIONS[name].default is None and name != "seed":
                 changes.setdefault(name, None)
