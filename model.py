@@ -200,12 +200,9 @@ class Block(nn.Module):
         self.mlp: nn.Module = MLP(config)
 
     def forward(self, x: Tensor, rope: Rope | None, attend: Attend) -> Tensor:
-        if self.parallel:
-            x = x + self.attention(self.attention_norm(x), rope, attend) + self.mlp(self.mlp_norm(x))
-        else:
-            x = x + self.attention(self.attention_norm(x), rope, attend)
-            x = x + self.mlp(self.mlp_norm(x))
-        return x
+        attended = x + self.attention(self.attention_norm(x), rope, attend)
+        y: Tensor = attended + self.mlp(self.mlp_norm(x if self.parallel else attended))
+        return y
 
 
 class Transformer(nn.Module):

@@ -170,6 +170,9 @@ def compile_delta(net: DeltaNet) -> in_c.Delta:
 
 def with_parts_in_c(module: Any, width: int) -> nn.Module:
     """A copy that shares the module's weights and runs its Python. Its sums and its exponentials run in C."""
+    home = type(module).__module__
+    if home != Block.__module__ and not home.startswith(("nanobatch.", "torch.nn.")):
+        return cast(nn.Module, module)  # a user's own, which may keep things in itself
     twin = copy.copy(module)
     own = vars(twin)
     with suppress(NotCompilable):  # then this part stays as it is
@@ -187,7 +190,7 @@ def with_parts_in_c(module: Any, width: int) -> nn.Module:
         elif type(module) is DeltaNet and "mix" not in own and "scan" not in own:
             own["mix"] = partial(in_c.run_delta, compile_delta(module), module.layer)
     for name in ("activation", "sigmoid", "tanh"):
-        if kind := (KERNEL_ACTIVATIONS | OTHER_FUNCTIONS).get(own.get(name)):  # type: ignore[arg-type]
+        if kind := (KERNEL_ACTIVATIONS | OTHER_FUNCTIONS).get(own.get(name)):
             own[name] = partial(in_c.run_rows, kernels.Norm(), kind)
     twin._modules = {name: with_parts_in_c(part, width) for name, part in module._modules.items()}
     return cast(nn.Module, twin)

@@ -21,7 +21,7 @@ def network_edits() -> list[str]:
     edits += [name for script in SCRIPTS if script.startswith("models/") for name in edited(script) if name]
     for name in network():
         parts = vars(thing).values() if isinstance(thing := getattr(model, name, None), type) else [thing]
-        files = {part.__code__.co_filename for part in parts if hasattr(part, "__code__")}
+        files = {code.co_filename for part in parts if (code := getattr(part, "__code__", None))}
         if name != "Config" and files - {model.__file__}:  # a dataclass has methods from no file
             edits.append(name)
     return edits

@@ -169,7 +169,8 @@ class Runner:
         """The logits (kept tokens, V) that the chunks ask for, which the caller may change. layers: the pages."""
         model, config = self.model, self.model.config
         if run_chunks := getattr(model, "run_chunks", None):
-            return with_forwards(self.linears, partial(run_chunks, chunks)).clone()
+            logits: Tensor = with_forwards(self.linears, partial(run_chunks, chunks))
+            return logits.clone()
         ids, positions, keep = flat_run(chunks, model.device)
         hooked_layers = {layer for chunk in chunks if chunk.hooked for layer in chunk.hooked.request.hooks or ()}
         after_block = partial(run_hooks, chunks, hooked_layers, self.dtype)

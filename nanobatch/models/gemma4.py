@@ -118,8 +118,8 @@ class GemmaBlock(PostNormBlock):
         if self.has_input:
             own = attend.inputs[..., self.layer, :].to(x)  # (..., P)
             x = x + self.input_out_norm(self.input_out(self.activation(self.input_gate(x)) * own))
-        x = x * self.scalar["weight"]
-        return x
+        y: Tensor = x * self.scalar["weight"]
+        return y
 
 
 @dataclass
@@ -195,8 +195,8 @@ def heads_of(layer: int, kind: str, settings: Json, raw: Json) -> tuple[int, int
     """KV and D. The published configs give them for each kind of layer, and transformers saves them for each layer."""
     KV, D = settings.get("n_kv_heads", settings["n_heads"]), settings["head_dim"]
     if "per_layer_config" in raw:
-        listed = Key("per_layer_config", dict).read(raw | {"per_layer_config": raw["per_layer_config"] or {}})
-        own = next((listed[key] for key in listed if key.isdigit() and int(key) == layer), {})
+        listed = Key("per_layer_config", dict, None).read(raw) or {}
+        own: Json = next((listed[key] for key in listed if key.isdigit() and int(key) == layer), {})
         if others := own.keys() - {"num_key_value_heads", "head_dim"}:
             raise Unsupported(f"per_layer_config with {min(others)} is not supported")
         KV, D = Key("num_key_value_heads", int, KV).read(own), Key("head_dim", int, D).read(own)

@@ -108,8 +108,8 @@ class DeltaNet(nn.Module):
         self.activation = F.silu
 
     def forward(self, x: Tensor, rope: Rope | None, attend: Attend) -> Tensor:
-        y = self.mix(self.to_qkv(x), self.to_beta(x), self.to_decay(x), attend)  # (..., VH, DV)
-        y = self.from_y(self.norm_of_y(y).flatten(-2) * self.activation(self.to_gate(x)))
+        mixed = self.mix(self.to_qkv(x), self.to_beta(x), self.to_decay(x), attend)  # (..., VH, DV)
+        y: Tensor = self.from_y(self.norm_of_y(mixed).flatten(-2) * self.activation(self.to_gate(x)))
         return y
 
     def mix(self, qkv: Tensor, beta: Tensor, decay: Tensor, attend: Attend) -> Tensor:

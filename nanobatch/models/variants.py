@@ -84,8 +84,8 @@ class SharedNormBlock(Block):
 
     def forward(self, x: Tensor, rope: Rope | None, attend: Attend) -> Tensor:
         normed = self.attention_norm(x)
-        x = x + self.attention(normed, rope, attend) + self.mlp(normed)
-        return x
+        y: Tensor = x + self.attention(normed, rope, attend) + self.mlp(normed)
+        return y
 
 
 class PostNormBlock(Block):
@@ -98,8 +98,8 @@ class PostNormBlock(Block):
 
     def forward(self, x: Tensor, rope: Rope | None, attend: Attend) -> Tensor:
         attended = x + self.post_attention_norm(self.attention(self.attention_norm(x), rope, attend))
-        x = attended + self.post_mlp_norm(self.mlp(self.mlp_norm(x if self.parallel else attended)))
-        return x
+        y: Tensor = attended + self.post_mlp_norm(self.mlp(self.mlp_norm(x if self.parallel else attended)))
+        return y
 
 
 class CachedTransformer(Transformer):

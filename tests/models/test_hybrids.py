@@ -160,3 +160,25 @@ def test_a_nan_in_the_router_fails_the_row(folder_of):
     model, tokenizer = load(folder_of("qwen3_moe"))
     model.blocks[0].mlp.router.weight.data[3, 0] = math.nan
     assert "NaN" in generate(model, tokenizer, "Hi", **OPTIONS)[0].error
+
+
+class Recording(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        self.latest = x
+        return 2 * self.inner(x)
+
+
+def test_a_wrapped_part_and_trained_weights_are_run(folder_of):
+    model, tokenizer = load(folder_of("qwen3_5_text"), DEVICE, "float32")
+    before = generate(model, tokenizer, PROMPTS[7], **OPTIONS)
+    model.blocks[0].mlp = Recording(model.blocks[0].mlp)
+    model.blocks[2].attention.A_log.data += 1
+    [after] = generate(model, tokenizer, PROMPTS[7], **OPTIONS)
+    assert model.blocks[0].mlp.latest.shape == (1, 48) and after != before[0]
+    assert after.logprobs == pytest.approx(
+        generate_batch(model, tokenizer, PROMPTS[7], **OPTIONS)[0].logprobs, abs=3e-4
+    )
