@@ -12,7 +12,7 @@ from torch import nn
 from nanobatch.checkpoint.adapter import Adapter
 from nanobatch.checkpoint.bridge import Bridged, Refusal
 from nanobatch.checkpoint.devices import DTYPES, native_dtype
-from nanobatch.checkpoint.files import gist, quantised_ways, read_json, standard_name, weight_files
+from nanobatch.checkpoint.files import WEIGHT_FILES, gist, holds, quantised_ways, read_json, standard_name, weight_files
 from nanobatch.checkpoint.foreign_packing import PackedWeight, pack_weights, stored_in, unpacked_state
 from nanobatch.checkpoint.probe import bridge, check_kind, refused
 from nanobatch.checkpoint.weights import MISMATCH, Weights
@@ -27,7 +27,9 @@ ROUNDING = {None: 0.0, 16: 2**-12, 8: 2**-7, 4: 2**-7}  # bits of a weight -> ho
 def foreign_config(folder: Path, reason: Unsupported) -> Any:
     """transformers' config for the checkpoint, unless that alone shows that the model cannot run here."""
     raw, lacking = read_json(folder / "config.json"), str(reason).partition("; ")[0]
-    if raw.get("quantization_config"):
+    quantised = raw.get("quantization_config")
+    is_mxfp4 = isinstance(quantised, dict) and quantised.get("quant_method") == "mxfp4"  # gpt-oss comes only so
+    if quantised and not is_mxfp4 and not is_in_floats(folder):  # merging an adapter leaves the key behind
         raise ValueError(f"{folder} is quantised (it has a quantization_config); {quantised_ways()}")
     try:
         import transformers
@@ -38,11 +40,25 @@ def foreign_config(folder: Path, reason: Unsupported) -> Any:
         raise ValueError(f"{lacking}, nor by transformers {transformers.__version__}; {cure}")
     with one_line_errors(lacking):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    for part in config, config.get_text_config():
+        vars(part).pop("quantization_config", None)
+    if is_mxfp4:
+        config.quantization_config = raw["quantization_config"] | {"dequantize": True}
     try:
         check_kind(model_class(config), config)
     except Refusal as cause:
         raise refused(config.model_type, cause) from None
     return config
+
+
+def stored_dtypes(folder: Path) -> Iterator[torch.dtype]:
+    """Of the matrices. config.json may name no dtype, or the one that the model was trained in."""
+    weights = Weights(folder)
+    return (tensor.dtype for tensor in map(weights.read, weights.places) if tensor.dim() > 1)
+
+
+def is_in_floats(folder: Path) -> bool:
+    return holds(folder, WEIGHT_FILES) and all(dtype in DTYPES.values() for dtype in stored_dtypes(folder))
 
 
 def model_class(config: Any) -> Any:
@@ -66,7 +82,8 @@ def read_foreign(
 ) -> Bridged:
     has_kernels = device.type == "cpu" and dtype != torch.float64 and library() is not None
     if quantize == "auto":
-        quantize = "int16" if has_kernels and dtype is None and int16_is_faster() and is_16_bit(folder) else None
+        is_16_bit = next(stored_dtypes(folder), None) in (torch.bfloat16, torch.float16)
+        quantize = "int16" if is_16_bit and has_kernels and dtype is None and int16_is_faster() else None
     if quantize and not has_kernels:
         warn("quantised weights are fast only on the CPU's kernels; here they save memory, but are many times slower")
     if dtype is None:
@@ -75,18 +92,13 @@ def read_foreign(
     bits = None if quantize is None else int(quantize.removeprefix("int"))
     packs_floats = trainable is False and has_kernels
 
-    hf = from_pretrained(folder, config, dtype, is_mapped=bool(bits or packs_floats))
-    if adapter is not None and not getattr(hf, "peft_config", None):  # it applies one beside the weights by itself
-        merge(adapter, hf, dtype)
-    if bits or packs_floats:
-        pack_weights(hf, dtype, bits, packs_floats)
-    return bridge(hf.to(device), ROUNDING[bits]).eval().requires_grad_(trainable is not False)
-
-
-def is_16_bit(folder: Path) -> bool:
-    """By a matrix, as config.json may name no dtype, or the one that the model was trained in."""
-    weights = Weights(folder)
-    return next((tensor.itemsize for tensor in map(weights.read, weights.places) if tensor.dim() == 2), 0) == 2
+    with silenced():
+        hf = from_pretrained(folder, config, dtype, is_mapped=bool(bits or packs_floats))
+        if adapter is not None and not getattr(hf, "peft_config", None):  # it applies one beside the weights by itself
+            merge(adapter, hf, dtype)
+        if bits or packs_floats:
+            pack_weights(hf, dtype, bits, packs_floats)
+        return bridge(hf.to(device), ROUNDING[bits]).eval().requires_grad_(trainable is not False)
 
 
 def from_pretrained(folder: Path, config: Any, dtype: torch.dtype, is_mapped: bool) -> Any:
@@ -94,13 +106,14 @@ def from_pretrained(folder: Path, config: Any, dtype: torch.dtype, is_mapped: bo
     from transformers import GenerationConfig
 
     files, kind = weight_files(folder), model_class(config)
-    if kind.config_class is config.sub_configs.get("text_config"):  # it leaves the vision tower out
+    if leaves_towers := kind.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
     options: dict[str, Any] = {"config": config, "dtype": dtype, "trust_remote_code": False}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # the default leaves the cap out
+    is_mapped &= all(path.suffix == ".safetensors" for path in files) and not hasattr(config, "quantization_config")
     with one_line_errors(f"cannot read {folder}"):
-        if is_mapped := is_mapped and all(path.suffix == ".safetensors" for path in files):
+        if is_mapped:
             options["state_dict"] = {name: stored for path in files for name, stored in stored_in(path).items()}
             if (folder / "generation_config.json").is_file():
                 options["generation_config"] = GenerationConfig.from_pretrained(folder)
@@ -112,7 +125,7 @@ def from_pretrained(folder: Path, config: Any, dtype: torch.dtype, is_mapped: bo
     for problem, key in ("lacks the weight", "missing_keys"), ("has another shape for", "mismatched_keys"):
         if notes[key]:
             raise ValueError(f"{folder} {problem} {min(notes[key])}; {MISMATCH}")
-    if unused := notes["unexpected_keys"]:
+    if (unused := notes["unexpected_keys"]) and not leaves_towers:
         warnings.warn(f"{folder} has weights that the model does not use, such as {min(unused)}", stacklevel=2)
     return hf
 
@@ -156,7 +169,17 @@ def foreign_tokenizer(name: str | Path, revision: str | None) -> Any:
 
 @contextmanager
 def one_line_errors(context: str) -> Iterator[None]:
-    """Silence its tables and progress bars, and make one line of whatever it raises."""
+    """Make one line of whatever transformers raises."""
+    try:
+        with silenced():
+            yield
+    except Exception as error:
+        raise ValueError(f"{context}, and transformers says: {gist(error)}") from error
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Without transformers' tables, progress bars and advice."""
     from transformers import logging
 
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -164,8 +187,6 @@ def one_line_errors(context: str) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
-    except Exception as error:
-        raise ValueError(f"{context}, and transformers says: {gist(error)}") from error
     finally:
         logging.set_verbosity(verbosity)
         if has_bars:

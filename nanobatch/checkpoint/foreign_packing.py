@@ -60,10 +60,10 @@ class PackedWeight(nn.Module):
     It is packed when it is first used, as the inputs tell how best to quantise it.
     """
 
-    def __init__(self, matrix: Tensor, bits: int | None, dtype: torch.dtype, is_transposed: bool = False) -> None:
+    def __init__(self, matrix: Tensor, bits: int | None, dtype: torch.dtype, transposed: bool = False) -> None:
         super().__init__()
-        self.shape, self.bits, self.is_transposed = matrix.shape, bits, is_transposed
-        self.waiting = [matrix.detach().T if is_transposed else matrix.detach()]  # (outputs, inputs)
+        self.shape, self.bits, self.transposed = matrix.shape, bits, transposed
+        self.waiting = [matrix.detach().T if transposed else matrix.detach()]  # (outputs, inputs)
         self.like = nn.Parameter(torch.empty(0, dtype=dtype, device="cpu"))  # tells the dtype and the device
 
     def packed(self, inputs: Tensor | None = None) -> PackedLinear:
@@ -82,14 +82,14 @@ class PackedWeight(nn.Module):
 
     def unpacked(self) -> Tensor:
         matrix = self.packed().unpacked().to(self.like.dtype)
-        return matrix.T if self.is_transposed else matrix
+        return matrix.T if self.transposed else matrix
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None) -> Any:
         weight = args[1] if len(args) > 1 else None
         if isinstance(weight, cls) and function is F.embedding:
             return weight.packed().rows(args[0]).to(weight.like.dtype)
-        if isinstance(weight, cls) and function.__name__ == ("matmul" if weight.is_transposed else "linear"):
+        if isinstance(weight, cls) and function.__name__ == ("matmul" if weight.transposed else "linear"):
             return weight(args[0], *args[2:], **kwargs or {})
         args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs or {}))
         return function(*args, **kwargs)
@@ -97,7 +97,7 @@ class PackedWeight(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name in ("dtype", "device"):
             return getattr(self.like, name)
-        if hasattr(Tensor, name) and not name.startswith("_"):
+        if hasattr(Tensor, name) and name == name.strip("_") != "data":  # an edit to the copy would be lost
             return getattr(self.unpacked(), name)
         return super().__getattr__(name)
 
@@ -105,7 +105,7 @@ class PackedWeight(nn.Module):
         return self.unpacked()[index]
 
     def __matmul__(self, other: Tensor) -> Tensor:
-        return self.unpacked() @ other
+        return self.unpacked() @ other if self.transposed else self.forward(other.mT).mT
 
 
 class PackedExperts(nn.ModuleList):
@@ -144,10 +144,11 @@ def replace_matrices(hf: Any, dtype: torch.dtype, bits: int | None, packs_floats
             own_bits = None
         if ROUTERS.intersection(path.split(".")) or not (own_bits or packs_floats):
             continue
+        is_plain = type(module).forward is nn.Linear.forward or isinstance(module, nn.Embedding)
         for name, old in list(module.named_parameters(recurse=False)):
             if old.dim() == 3 and hasattr(module, "is_transposed"):  # transformers marks its experts so
                 new: nn.Module = PackedExperts(PackedWeight(one, own_bits, dtype, module.is_transposed) for one in old)
-            elif old.dim() == 2 and old.numel() and isinstance(module, nn.Linear | nn.Embedding):
+            elif old.dim() == 2 and old.numel() and is_plain:
                 new = made.setdefault((old.data_ptr(), own_bits), PackedWeight(old, own_bits, dtype))  # if tied, once
             else:
                 continue

@@ -54,13 +54,17 @@ class OwnCache(Bridged):
     def __init__(self, live: nn.Module, config: Config, cache_name: str | None) -> None:
         super().__init__(live, config)
         self.cache_name = cache_name  # of the argument. A model that has none reads its whole text at each step
-        self.shares_prefixes = cache_name is not None
         self.in_batches: WeakSet[Past] = WeakSet()  # those whose cache holds other rows too
         # probe.py finds these out.
         self.pads_below = 0  # rows shorter than this may be padded. Others run only beside rows of their own length
         self.batches = True  # whether several rows may share a cache at all
         self.continues = False  # whether a cache that holds something takes several tokens at once
         self.state_bytes = self.token_bytes = 0
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """What follows a cached prefix is several tokens on a cache that holds something."""
+        return self.cache_name is not None and self.continues
 
     def forward(self, ids: Tensor, *arguments: Any, **options: Any) -> Tensor:  # type: ignore[override]
         """The logits of whole texts: (..., T) -> (..., T, V)."""

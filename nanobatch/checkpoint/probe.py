@@ -225,14 +225,14 @@ def over_its_own_cache(live: nn.Module, rounding: float) -> OwnCache:
     device, generator = embedding.weight.device, torch.Generator().manual_seed(0)
     shape = len(STEPS[-1]), max(STEPS[-1])
     ids = torch.randint(min(embedding.weight.shape[0], 5000), shape, generator=generator, device="cpu").to(device)
-    one, two = (for_inference(live, None, partial(live, input_ids=ids[:1, :n], use_cache=True)) for n in (1, 9))
+    prefill = partial(live, use_cache=True, return_dict=True)
+    one, nine = (for_inference(live, None, partial(prefill, input_ids=ids[:1, :n])) for n in (1, 9))
     cache_name = next((name for name in CACHE_NAMES if one.get(name) is not None), None)
     n_layers = getattr(text, "num_hidden_layers", 1)
     config = Config(one.logits.shape[-1], context_length(text), embedding.weight.shape[1], n_layers, 1, 1, 1, 0)
     model = OwnCache(live, config, cache_name)
-    small, large = (sum(tensor.nbytes for tensor in tensors_in(output.get(cache_name))) for output in (one, two))
-    model.token_bytes = (large - small) // 8
-    model.state_bytes = small
+    small, large = (sum(tensor.nbytes for tensor in tensors_in(output.get(cache_name))) for output in (one, nine))
+    model.state_bytes, model.token_bytes = small, (large - small) // 8
 
     own = centred(model(ids))  # (rows, T, V)
     if not own.isfinite().all():
@@ -251,9 +251,11 @@ def over_its_own_cache(live: nn.Module, rounding: float) -> OwnCache:
     allowed = 4 * (precision + distance(noisy.flatten(0, 1), own.flatten(0, 1), quantile))
     # Past floor_scale, Llama 4 scales its queries by their column in the cache, padding and all. No probe is so long.
     longest = getattr(text, "floor_scale", config.context_length + 1)
-    for model.batches, model.pads_below, model.continues in product((True, False), (longest, 0), (True, False)):
+    manners = list(product((True, False), (longest, 0), (True, False)))  # the fastest first
+    # If none is as near as rounding explains, the model's formulas for one token and for many may round differently.
+    for limit, (model.batches, model.pads_below, model.continues) in product((allowed, 1e-3), manners):
         with may_fail():
-            if steps_differ_by(model, ids, own, quantile) <= allowed:
+            if limit >= allowed and steps_differ_by(model, ids, own, quantile) <= limit:
                 return model
     if distance(centred(model(ids[:, :3])).flatten(0, 1), own[:, :3].flatten(0, 1), quantile) > allowed:
         raise Refusal("is not causal: a token's logits depend on the tokens after it")

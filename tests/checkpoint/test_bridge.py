@@ -12,11 +12,15 @@ import transformers
 from builds import needs_kernels
 from scripted import both_loops
 from test_model import IDS, assert_same_greedy_tokens, edit_config, edit_weights
-from tiny import CHAT_TEMPLATE, DEVICE, save_tiny, tiny_reference
+from tiny import CHAT_TEMPLATE, DEVICE, save_tiny, save_tokenizer, tiny_reference
 from torch.testing import assert_close
 
 from nanobatch import Engine, generate, generate_batch, load, save, score
 from nanobatch.checkpoint.load import way_of
+from nanobatch.checkpoint.own_cache import OwnCache
+from nanobatch.checkpoint.packed_format import quantised_as
+from nanobatch.engine.paged import Chunk
+from nanobatch.kernels.quantize import int16_is_faster
 
 pytestmark = pytest.mark.filterwarnings("ignore:model.py lacks")
 WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -117,6 +121,205 @@ def test_a_window_longer_than_the_probe_is_read_from_the_mask(tiny):
     options = BRIDGED["qwen2_moe"] | {"sliding_window": 100}
     config = load(tiny_reference("qwen2_moe", **options), tokenizer=tiny[1])[0].config
     assert (config.window, config.windowed_layers) == (100, (0,))
+
+
+# ----------------------------------------------------------------------------------------- transformers' own cache
+
+LINEAR, FULL = "linear_attention", "full_attention"
+CONV = {"layer_types": ["conv", FULL], "block_multiple_of": 16}
+DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+SPARSE = {"indexer_n_heads": 16, "indexer_head_dim": 16, "indexer_budget": 16, "hc_lowrank": 8, "head_dim": 16}
+SINKS = WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
+LLAMA4 = {"num_local_experts": 2, "intermediate_size_mlp": 32, "head_dim": 16, "no_rope_layer_interval": 2}
+OWN_CACHE = {  # model_type -> config
+    "lfm2": CONV,
+    "qwen4_text": DELTA | SPARSE | {"layer_types": [LINEAR, "indexed_attention"]},
+    "gpt_oss": SINKS,
+    "llama4_text": LLAMA4 | {"attention_chunk_size": 8, "floor_scale": 40},  # past which padding would be wrong
+    "bloom": {},
+    "mamba": {"intermediate_size": 96},  # forgets its state if it is fed several tokens at once
+    "roformer": {"is_decoder": True},  # takes its positions from the length of the cache
+    "rwkv": {},  # mixes up the rows of a batch
+    "openai-gpt": {},  # has no cache
+}
+
+
+def assert_own_logprobs(reference, results, tolerance=1e-3):
+    for result in results:
+        ids = torch.tensor([result.prompt_ids + result.token_ids], device=reference.device)
+        with torch.no_grad():
+            logprobs = reference(ids, use_cache=False).logits[0, len(result.prompt_ids) - 1 : -1].log_softmax(-1)
+        expected = logprobs[range(len(result.token_ids)), result.token_ids].tolist()
+        assert expected and result.logprobs == pytest.approx(expected, abs=tolerance)
+
+
+def ragged(pair, **options):
+    """Rows end at different steps, and others take their places."""
+    prompts = [{"prompt_ids": ids, "max_new_tokens": 2 + i} for i, ids in enumerate([*PROMPTS[::-1], LONG[3:20]])]
+    return generate(*pair, prompts, batch_size=3, ignore_eos=True, logprobs=0, **options)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tiny):
+    return load(tiny_reference("lfm2", **CONV).to(DEVICE), tokenizer=tiny[1])
+
+
+@pytest.mark.parametrize("family", OWN_CACHE)
+def test_other_networks_give_the_logprobs_of_their_own_forward(tiny, family):
+    live = tiny_reference(family, **OWN_CACHE[family]).to(DEVICE)
+    pair = load(live, tokenizer=tiny[1])
+    assert way_of(pair[0]) == "transformers' own cache"
+    assert_own_logprobs(live, ragged(pair))
+    forced = generate(*pair, ["a", "Hello there"], regex="[a-z]-fixed-[0-9]", n=2, temperature=1.0, seed=0, logprobs=0)
+    assert_own_logprobs(live, forced)
+
+
+def test_beams_scores_and_later_turns_share_a_cache_without_harm(hybrid):
+    live, options = hybrid[0].live, {"max_new_tokens": 4, "logprobs": 0}
+    assert_own_logprobs(live, generate(*hybrid, PROMPTS, num_beams=3, **options))
+    own = live(IDS[:1]).logits[0, :-1].log_softmax(-1).gather(1, IDS[0, 1:, None])[:, 0].tolist()
+    assert score(*hybrid, [IDS[0, :1].tolist()], [IDS[0, 1:].tolist()])[0] == pytest.approx(own, abs=1e-4)
+    with Engine(*hybrid) as engine:
+        first = [result for [result] in engine.run([LONG[:70], LONG[1:71]], **options)]
+        second = [result for [result] in engine.run([r.prompt_ids + r.token_ids + [7] for r in first], **options)]
+    assert all(result.cached_tokens for result in second)
+    assert_own_logprobs(live, second)
+
+
+def test_it_follows_a_peft_model_that_is_being_trained(tiny):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lora_dropout=0.5)
+    live = peft.get_peft_model(tiny_reference("lfm2", **CONV).to(DEVICE), lora).train()
+    pair = load(live, tokenizer=tiny[1])
+    before = tokens(*pair)
+    live(IDS, labels=IDS).loss.backward()
+    torch.optim.Adam(live.parameters(), 0.1).step()
+    results = ragged(pair)
+    assert live.training and tokens(*pair) != before
+    assert_own_logprobs(live.eval(), results)
+
+
+def test_rows_of_unequal_lengths_decode_in_one_forward(hybrid, monkeypatch):
+    shapes, call = [], OwnCache.call
+    monkeypatch.setattr(OwnCache, "call", lambda self, **x: shapes.append(x["input_ids"].shape) or call(self, **x))
+    generate(*hybrid, [LONG[:2], LONG[5:12], LONG[20:33]], max_new_tokens=5, ignore_eos=True)
+    assert shapes[3:] == [(3, 1)] * 4
+
+
+def test_a_row_that_waits_keeps_neither_its_batch_nor_its_padding(hybrid):
+    long, short = {}, {}
+
+    def feed(*rows):
+        with torch.no_grad():
+            hybrid[0].run_chunks([Chunk(ids, start, [], 1, state=state) for ids, start, state in rows])
+
+    feed((LONG[:30], 0, long), (LONG[:2], 0, short))
+    feed(([5], 30, long), ([5], 2, short))
+    feed(([6], 31, long))
+    assert short["past"].cache.layers[1].keys.shape == (1, 2, 3, 12)
+
+
+def test_what_its_own_cache_cannot_do_is_refused_by_name(hybrid):
+    with pytest.raises(ValueError, match=r"lfm2.*plain loop"):
+        generate_batch(*hybrid, ["Hello"])
+    hooked, plain = generate(*hybrid, [{"prompt": "a", "hooks": {0: lambda *_: None}}, "b"], max_new_tokens=2)
+    assert "cannot take hooks" in hooked.error and plain.error is None
+
+
+# ------------------------------------------------------------------------------------- packed and quantised weights
+
+
+def save_in_16_bits(folder, family, **options):
+    """Returns what transformers makes of it in float32."""
+    tiny_reference(family, **options).bfloat16().save_pretrained(folder)
+    save_tokenizer(folder)
+    auto = transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def size_of(model):
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma2", {"head_dim": 16, "attn_logit_softcapping": 1.0}),  # a scaled, tied embedding, and a soft cap
+        ("gpt_oss", SINKS),  # experts that are stored as one tensor, transposed
+        ("olmoe", EXPERTS),  # experts that transformers stacks as it reads
+        ("mamba", OWN_CACHE["mamba"]),  # multiplies by a layer's weight itself
+    ],
+)
+def test_frozen_weights_are_packed_without_loss(tmp_path, family, options):
+    reference = save_in_16_bits(tmp_path / "model", family, **options)
+    pair = load(tmp_path / "model", "cpu", trainable=False)
+    assert sum(parameter.numel() for parameter in pair[0].parameters()) < 0.1 * reference.num_parameters()
+    (tmp_path / "model/model.safetensors").write_bytes(b"")  # nothing may be left in the file
+    assert_own_logprobs(reference, ragged(pair))
+    save(*pair, tmp_path / "again")
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again")
+    assert_close(again.state_dict(), reference.state_dict())
+
+
+@needs_kernels
+@pytest.mark.parametrize(("family", "options"), [("olmoe", EXPERTS), ("lfm2", CONV)])
+def test_quantised_weights_are_small_and_near(tmp_path, family, options):
+    reference = save_in_16_bits(tmp_path, family, hidden_size=128, intermediate_size=256, **options)
+    frozen, ids = load(tmp_path, "cpu", trainable=False)[0], IDS[0].cpu()
+    exact = reference(ids[None]).logits[0]
+    for quantize, size, error in ("int16", 1.1, 0.002), ("int8", 0.8, 0.1), ("int4", 0.65, 0.5):
+        model, tokenizer = load(tmp_path, "cpu", quantize=quantize, trainable=False)
+        assert (quantised_as(model), way_of(model)) == (quantize, way_of(frozen))
+        assert size_of(model) < size * size_of(frozen)
+        assert 0 < ((model(ids) - exact).norm(dim=1) / exact.norm(dim=1)).median() < error
+        assert all(tokens(model, tokenizer))
+    with pytest.raises(ValueError, match=f"quantised {family} model cannot be saved"):
+        save(model, tokenizer, tmp_path / "again")
+    assert quantised_as(load(tmp_path, "cpu", quantize="auto")[0]) == ("int16" if int16_is_faster() else None)
+    assert quantised_as(load(tmp_path, "cpu", "float32", quantize="auto")[0]) is None
+
+
+# ------------------------------------------------------------------------------------- checkpoints as they are found
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_a_text_model_runs_beside_its_vision_tower_with_a_lora_on_both(tmp_path, trainable):
+    peft = pytest.importorskip("peft")
+    eyes = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    eyes |= {"num_attention_heads": 2, "head_dim": 8, "image_size": 8, "patch_size": 4}
+    config = transformers.Mistral3Config(text_config=tiny_reference("mistral").config, vision_config=eyes)
+    base = transformers.Mistral3ForConditionalGeneration(config).eval()
+    base.save_pretrained(save_tokenizer(tmp_path / "base"))
+    tuned = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False))
+    tuned.save_pretrained(tmp_path / "lora")
+    pair = load(tmp_path / "base", "cpu", adapter=tmp_path / "lora", trainable=trainable)
+    assert_own_logprobs(tuned.eval(), ragged(pair))
+
+
+def test_a_quantization_config_counts_only_if_the_weights_are_no_floats(tmp_path):
+    save_tiny(tmp_path, "olmo2")
+    edit_config(tmp_path, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    assert_own_logprobs(tiny_reference("olmo2"), ragged(load(tmp_path, "cpu")))
+    edit_weights(tmp_path, lambda weights: weights | {"lm_head.weight": weights["lm_head.weight"].to(torch.int8)})
+    assert "is quantised" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_gpt_oss_is_read_from_mxfp4(tmp_path, trainable):
+    """Each byte holds two codes, the low half first, and each 32 of them have a power of two as their scale."""
+    sizes = SINKS | {"hidden_size": 64, "intermediate_size": 32}
+    reference, generator = tiny_reference("gpt_oss", **sizes), torch.Generator().manual_seed(0)
+    levels, state = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), dict(reference.state_dict())
+    for name in [name for name in state if name.endswith(("gate_up_proj", "down_proj"))]:
+        weight = state.pop(name).mT  # (experts, outputs, inputs)
+        codes = torch.randint(16, weight.shape, generator=generator)
+        weight.copy_(torch.cat([levels, -levels])[codes] / 32)
+        state[f"{name}_blocks"] = (codes[..., ::2] | codes[..., 1::2] << 4).byte().unflatten(-1, (-1, 16))
+        state[f"{name}_scales"] = torch.full(state[f"{name}_blocks"].shape[:-1], 127 - 5, dtype=torch.uint8)
+    edit_weights(save_tiny(tmp_path, "gpt_oss", **sizes), lambda _: state)
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    assert_own_logprobs(reference, ragged(load(tmp_path, "cpu", trainable=trainable)))
 
 
 # ---------------------------------------------------------------------------------------------------- live models
