@@ -1,6 +1,5 @@
-"""A checkpoint of a family that model.py lacks, read by transformers. bridge.py or own_cache.py then runs it."""
+"""A checkpoint of a family that we lack, read by transformers. bridge.py or own_cache.py then runs it."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,15 +9,15 @@ import torch
 from torch import nn
 
 from nanobatch.checkpoint.adapter import Adapter
-from nanobatch.checkpoint.bridge import Bridged, Refusal
+from nanobatch.checkpoint.bridge import Bridged
 from nanobatch.checkpoint.devices import DTYPES, native_dtype
-from nanobatch.checkpoint.files import WEIGHT_FILES, gist, holds, quantised_ways, read_json, standard_name, weight_files
+from nanobatch.checkpoint.files import WEIGHT_FILES, gist, holds, quantised_ways, read_json, weight_files
 from nanobatch.checkpoint.foreign_packing import PackedWeight, pack_weights, stored_in, unpacked_state
-from nanobatch.checkpoint.probe import bridge, check_kind, refused
+from nanobatch.checkpoint.probe import bridge, refused
 from nanobatch.checkpoint.weights import MISMATCH, Weights
 from nanobatch.kernels.build import library
 from nanobatch.kernels.quantize import int16_is_faster
-from nanobatch.model import Unsupported
+from nanobatch.model import Unsupported, standard_name
 from nanobatch.warn import warn
 
 ROUNDING = {None: 0.0, 16: 2**-12, 8: 2**-7, 4: 2**-7}  # bits of a weight -> how coarsely a layer's inputs are rounded
@@ -40,14 +39,14 @@ def foreign_config(folder: Path, reason: Unsupported) -> Any:
         raise ValueError(f"{lacking}, nor by transformers {transformers.__version__}; {cure}")
     with one_line_errors(lacking):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if raw.get("rope_scaling") and (base := (raw.get("rope_parameters") or {}).get("rope_theta")):
+        config.rope_parameters["rope_theta"] = raw["rope_scaling"].get("rope_theta", base)  # transformers forgets it
     for part in config, config.get_text_config():
         vars(part).pop("quantization_config", None)
     if is_mxfp4:
         config.quantization_config = raw["quantization_config"] | {"dequantize": True}
-    try:
-        check_kind(model_class(config), config)
-    except Refusal as cause:
-        raise refused(config.model_type, cause) from None
+    if config.is_encoder_decoder or model_class(config) is None:
+        raise refused(config.model_type, "is no causal language model")
     return config
 
 
@@ -65,10 +64,8 @@ def model_class(config: Any) -> Any:
     """Some text models come only beside a vision tower."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-    for classes in MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        if type(config) in classes:
-            return classes[type(config)]
-    raise Refusal("is no causal language model")
+    mappings = MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return next((classes[type(config)] for classes in mappings if type(config) in classes), None)
 
 
 def read_foreign(
@@ -109,6 +106,7 @@ def from_pretrained(folder: Path, config: Any, dtype: torch.dtype, is_mapped: bo
     if leaves_towers := kind.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
     options: dict[str, Any] = {"config": config, "dtype": dtype, "trust_remote_code": False}
+    options["key_mapping"] = {r"^_orig_mod\.": ""}  # torch.compile's prefix
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # the default leaves the cap out
     is_mapped &= all(path.suffix == ".safetensors" for path in files) and not hasattr(config, "quantization_config")
@@ -126,7 +124,7 @@ def from_pretrained(folder: Path, config: Any, dtype: torch.dtype, is_mapped: bo
         if notes[key]:
             raise ValueError(f"{folder} {problem} {min(notes[key])}; {MISMATCH}")
     if (unused := notes["unexpected_keys"]) and not leaves_towers:
-        warnings.warn(f"{folder} has weights that the model does not use, such as {min(unused)}", stacklevel=2)
+        warn(f"{folder} has weights that the model does not use, such as {min(unused)}")
     return hf
 
 

@@ -70,7 +70,7 @@ def load(
             if len(devices) > 1:
                 raise ValueError(f"{name} runs on transformers' modules, which cannot take several devices") from None
             model = read_foreign(folder, config, lora, devices[0], dtype, quantize, trainable)
-            warn(f"model.py lacks this {config.model_type} model, so it runs on transformers' own modules")
+            warn(f"nanobatch lacks this {config.model_type} model, so it runs on transformers' own modules")
             if tokenizer is None and not (folder / "tokenizer.json").is_file():
                 tokenizer = foreign_tokenizer(name, revision)
         vars(model)["is_frozen"] = trainable is False  # so the engine need not watch its weights for changes

@@ -147,11 +147,10 @@ def stacked(pasts: list[Past]) -> Any:
         first = parts[0]
         if "cumulative_length" in path:
             return first * 0 + width  # a number or a tensor, as it was
+        if isinstance(first, Tensor) and first.dim() > 1:
+            return stack_rows(path, [parts[cache][row] for cache, row in places], width)
         if isinstance(first, Tensor):
-            is_per_row = first.dim() > 1
-            return (
-                stack_rows(path, [parts[cache][row] for cache, row in places], width) if is_per_row else first.clone()
-            )
+            return first.clone()
         if isinstance(first, list | tuple):
             return type(first)(stack(path, list(items)) for items in zip(*parts, strict=True))
         if isinstance(first, dict):

@@ -37,10 +37,7 @@ def bridge(live: nn.Module, rounding: float = 0.0) -> Bridged:
     """rounding: how coarse its arithmetic is, if it is quantised."""
     hf = unwrapped(live)
     try:
-        check_kind(type(hf), hf.config)
-        check_wrapper(live)
-        if is_unsupported_mps(hf.device):
-            raise Refusal(f"is on MPS rather than on the CPU, and {OLD_MPS}")
+        check_kind(live, hf)
         with MODEL_LOCK:
             with may_fail():
                 return over_our_cache(live, rounding)
@@ -67,16 +64,15 @@ def refused(model_type: str, cause: object) -> ValueError:
     return ValueError(f"this {model_type} model {cause}, so it cannot run here; use transformers' own generate for it")
 
 
-def check_kind(kind: Any, config: Any) -> None:
-    """What the class and the config give away, before any weights are at hand."""
-    if config.is_encoder_decoder or not kind.can_generate():
-        raise Refusal(f"is a {kind.__name__} and no causal language model, such as AutoModelForCausalLM gives")
-
-
-def check_wrapper(live: nn.Module) -> None:
+def check_kind(live: nn.Module, hf: Any) -> None:
+    """What shows without running it."""
+    if hf.config.is_encoder_decoder or not hf.can_generate():
+        raise Refusal(f"is a {type(hf).__name__} and no causal language model, such as AutoModelForCausalLM gives")
     for settings in getattr(live, "peft_config", {}).values():
         if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
             raise Refusal("has an adapter that adds tokens to the prompt, or that acts on only a part of it")
+    if is_unsupported_mps(hf.device):
+        raise Refusal(f"is on MPS rather than on the CPU, and {OLD_MPS}")
 
 
 def context_length(config: Any) -> int:

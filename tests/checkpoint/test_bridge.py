@@ -22,7 +22,7 @@ from nanobatch.checkpoint.packed_format import quantised_as
 from nanobatch.engine.paged import Chunk
 from nanobatch.kernels.quantize import int16_is_faster
 
-pytestmark = pytest.mark.filterwarnings("ignore:model.py lacks")
+pytestmark = pytest.mark.filterwarnings("ignore:nanobatch lacks")
 WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
 LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 12}
@@ -295,6 +295,14 @@ def test_a_text_model_runs_beside_its_vision_tower_with_a_lora_on_both(tmp_path,
     tuned.save_pretrained(tmp_path / "lora")
     pair = load(tmp_path / "base", "cpu", adapter=tmp_path / "lora", trainable=trainable)
     assert_own_logprobs(tuned.eval(), ragged(pair))
+
+
+def test_a_compiled_models_names_and_a_scaling_that_was_added_by_hand_are_read(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    rope = {"rope_parameters": yarn | {"rope_theta": 1e6}}
+    edit_config(save_tiny(tmp_path, "olmo2"), rope_parameters={"rope_theta": 1e6}, rope_scaling=yarn)
+    edit_weights(tmp_path, lambda weights: {f"_orig_mod.{name}": x for name, x in weights.items()})
+    assert_own_logprobs(tiny_reference("olmo2", **rope), ragged(load(tmp_path, "cpu")))
 
 
 def test_a_quantization_config_counts_only_if_the_weights_are_no_floats(tmp_path):
