@@ -203,7 +203,8 @@ def test_imports_point_down_and_make_no_cycle():
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom) and (node.module + ".").startswith("nanobatch."):
                 for name in (f"{node.module}.{alias.name}" for alias in node.names):
-                    is_module = (ROOT / f"{name.replace('.', '/')}.py").exists()
+                    is_script = name.removeprefix("nanobatch.") in FILES
+                    is_module = is_script or (ROOT / f"{name.replace('.', '/')}.py").exists()
                     imported.add((name if is_module else node.module).partition(".")[2] or "__init__")
         graph[".".join(parts).removesuffix(".__init__")] = imported
         above = layers[: layers.index(parts[0])] if parts[0] in layers else []

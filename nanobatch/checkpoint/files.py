@@ -16,6 +16,7 @@ from torch import Tensor
 from nanobatch.kernels.memory import is_out_of_memory
 from nanobatch.model import Json
 from nanobatch.model import standard_name as standard_name
+from nanobatch.tokenizer import read_json as read_json
 
 PACKED_FILE, PACKED_KEY = "packed.safetensors", "nanobatch"  # a packed model's weights, and its part of config.json
 WEIGHT_FILES = (  # in order of preference
@@ -91,16 +92,6 @@ def uninterrupted() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if held:
             signal.raise_signal(signal.SIGINT)
-
-
-def read_json(path: Path) -> Json:
-    try:
-        raw = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON ({error}); mend it or download it again") from None
-    if not isinstance(raw, dict):
-        raise ValueError(f"{path} must hold a JSON object; mend it or download it again")
-    return raw
 
 
 def write_json(path: Path, value: Json) -> None:

@@ -85,7 +85,7 @@ def look_in_cache(name: str, revision: str | None, weights: bool) -> tuple[Path 
     if folder is None or (weights and not has_weights(folder)):
         return None, []
     unknown = [file for file, path in found.items() if path is None]
-    if not (isinstance(config := found["config.json"], str) and b'"vision_config"' in Path(config).read_bytes()):
+    if "vision_config" not in read_json(folder / "config.json"):
         unknown = [file for file in unknown if file != "chat_template.json"]  # no processor, so not worth a request
     with suppress(Exception):  # only newer versions of `hf download` keep the repository's list of files
         listed = {file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=folder.name)}
@@ -108,8 +108,7 @@ def complete(name: str, cached: Path, unknown: list[str]) -> None:
         with explained(name, None):
             download(name, cached.name, weights=False)
     except OSError as error:
-        settings = cached / "tokenizer_config.json"
-        has_template = holds(cached, TEMPLATE_FILES) or (settings.is_file() and "chat_template" in read_json(settings))
+        has_template = holds(cached, TEMPLATE_FILES) or "chat_template" in read_json(cached / "tokenizer_config.json")
         rare = (ADAPTER_CONFIG, "special_tokens_map.json", *(TEMPLATE_FILES if has_template else ()))
         if files := ", ".join(file for file in unknown if file not in rare):
             warnings.warn(f"going on without {files}, which {name} may have on the Hub: {error}", stacklevel=2)
