@@ -20,7 +20,7 @@ model, tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct")
 with Path(__file__).with_name("reviews.csv").open(encoding="utf-8", newline="") as file:
     rows = list(csv.DictReader(file))
 
-# rank_choices scores every label in full, rather than writing one. The prompts' common start is computed once.
+# rank_choices gives the probability of every label. The prompts' common start is computed once.
 prompts = [PROMPT.format(**row) for row in rows]
 results = generate(model, tokenizer, prompts, chat=False, choices=LABELS, rank_choices=True)
 

@@ -12,6 +12,14 @@ THINGS = ["kettle", "toaster", "lamp", "radio", "blender", "fan", "heater", "cam
 REMARKS = ["works perfectly", "broke on the first day", "is the best I have owned", "smells of burnt plastic"]
 ENDINGS = ["", " I bought it in May.", " It was a present.", " It is my second one.", " I ordered it online."]
 REVIEWS = [f"The {thing} {remark}.{ending}" for thing in THINGS for remark in REMARKS for ending in ENDINGS]
+PRODUCTS = [f"The {thing}" for thing in THINGS]
+QUESTION = "Review: {}\nIs this review positive or negative?"
+EXAMPLES = [  # without them, so small a model calls every review positive
+    {"role": "user", "content": QUESTION.format("The chair is very comfortable.")},
+    {"role": "assistant", "content": "Positive"},
+    {"role": "user", "content": QUESTION.format("The tent leaks and the zip is stuck.")},
+    {"role": "assistant", "content": "Negative"},
+]
 
 
 async def ask(engine, chat, question, **options):
@@ -24,17 +32,14 @@ async def ask(engine, chat, question, **options):
 
 
 async def triage(engine, review):
-    question = f'A customer wrote: "{review}"\nIs this review positive or negative?'
-    mood, chat = await ask(engine, [], question, choices=["Positive", "Negative"])
-    if mood == "Negative":
-        action, chat = await ask(engine, chat, "Should we offer a refund or a repair?", choices=["Refund", "Repair"])
-    else:
-        action, chat = await ask(engine, chat, "Should we send thanks or a coupon?", choices=["Thanks", "Coupon"])
+    mood, _ = await ask(engine, EXAMPLES, QUESTION.format(review), choices=["Positive", "Negative"])
+    about, chat = await ask(engine, [], f'A customer wrote: "{review}"\nWhich product is it about?', choices=PRODUCTS)
+    why, note = ("unhappy", "an apology") if mood == "Negative" else ("happy", "a thank-you note")
     (reason, _), (reply, _) = await asyncio.gather(  # two steps at once, from the same chat
-        ask(engine, chat, "Explain why, in one sentence.", stop=".", max_new_tokens=32),
-        ask(engine, chat, "Write one sentence to the customer.", stop=".", max_new_tokens=32),
+        ask(engine, chat, f"Why is the customer {why}?", stop=".", max_new_tokens=32),
+        ask(engine, chat, f"Write {note} to this customer, in one sentence.", stop=".", max_new_tokens=32),
     )
-    return {"review": review, "mood": mood, "action": action, "reason": reason, "reply": reply}
+    return {"review": review, "mood": mood, "about": about, "reason": reason, "reply": reply}
 
 
 async def triage_all(engine, reviews):
