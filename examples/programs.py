@@ -1,7 +1,6 @@
 """200 programs that each choose, branch and explain, over one Engine: python examples/programs.py
 
-A program is a plain `async def`. While it awaits one step, the others' steps share the batch. A step sends the whole
-chat so far, and the engine computes only the part that it has not seen.
+Each is a plain `async def`, and their steps share batches. A step sends its whole chat; only what is new is computed.
 """
 
 import asyncio
@@ -9,10 +8,10 @@ import asyncio
 from nanobatch import Engine, load
 
 THINGS = ["kettle", "toaster", "lamp", "radio", "blender", "fan", "heater", "camera", "printer", "clock"]
+PRODUCTS = [f"The {thing}" for thing in THINGS]
 REMARKS = ["works perfectly", "broke on the first day", "is the best I have owned", "smells of burnt plastic"]
 ENDINGS = ["", " I bought it in May.", " It was a present.", " It is my second one.", " I ordered it online."]
-REVIEWS = [f"The {thing} {remark}.{ending}" for thing in THINGS for remark in REMARKS for ending in ENDINGS]
-PRODUCTS = [f"The {thing}" for thing in THINGS]
+REVIEWS = [f"{product} {remark}.{ending}" for product in PRODUCTS for remark in REMARKS for ending in ENDINGS]
 QUESTION = "Review: {}\nIs this review positive or negative?"
 EXAMPLES = [  # without them, so small a model calls every review positive
     {"role": "user", "content": QUESTION.format("The chair is very comfortable.")},

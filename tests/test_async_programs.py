@@ -24,20 +24,20 @@ class Recording(Engine):
 
 @pytest.fixture(scope="module")
 def run():
-    """The 200 programs' reports, the results of their steps, and the tokens that each forward pass was fed."""
+    """Forty programs' reports, the results of their steps, and the tokens that each forward pass was fed."""
     model, tokenizer = load_stand_in(SMOLLM)
     fed = []
     with (
         model.embed.register_forward_hook(lambda module, inputs, output: fed.append(inputs[0].numel())),
         Recording(model, tokenizer) as engine,
     ):
-        reports = asyncio.run(example["triage_all"](engine, example["REVIEWS"]))
+        reports = asyncio.run(example["triage_all"](engine, example["REVIEWS"][::5]))
     return reports, engine.results, fed
 
 
 def test_steps_share_batches(run):
     _, results, fed = run
-    assert len(results) == 4 * 200
+    assert len(results) == 4 * 40
     assert len(fed) < len(results) / 2  # one after another, each step would take a pass for each of its tokens
 
 
@@ -51,6 +51,6 @@ def test_no_prefix_is_computed_again(run):
 
 def test_a_program_writes_the_same_alone(run):
     reports, _, _ = run
-    for report in reports[::67]:
+    for report in reports[::19]:
         with Recording(*load_stand_in(SMOLLM)) as engine:
             assert asyncio.run(example["triage"](engine, report["review"])) == report

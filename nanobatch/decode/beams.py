@@ -74,7 +74,7 @@ class BeamSearch(Task):
     def propose(self) -> Tensor | None:
         """The best or the drawn ways to go on, enough that some are live if others end.
 
-        A line for each: its total, its beam, and then a line as in sample/proposals.py.
+        A line for each: its total, its beam, and then a line as in step.py.
         """
         if len(self.logits) < len(self.rows):
             return None

@@ -77,7 +77,7 @@ def test_the_narrowest_filter_leaves_the_greedy_token(tiny, loop, options):
 
 @both_loops
 def test_extreme_settings_still_give_tokens(tiny, loop):
-    extremes = [{"temperature": 1e300}, {"top_k": 10**30}, {"repetition_penalty": 1e300}, {"seed": 2**200}]
+    extremes = [{}, {"top_k": 10**30}, {"repetition_penalty": 1e300}, {"seed": 2**200}]
     prompts = [{"prompt": "Hello"} | options for options in extremes]
-    results = loop(tiny[0], with_eos(tiny[1]), prompts, temperature=1, max_new_tokens=5)
+    results = loop(tiny[0], with_eos(tiny[1]), prompts, temperature=1e300, max_new_tokens=5)
     assert [result.completion_tokens for result in results] == [5] * 4

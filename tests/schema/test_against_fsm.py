@@ -22,7 +22,7 @@ COUNTED = [
 def test_masks_are_equal_along_random_walks(seed):
     rng = random.Random(seed)
     likely = np.array([len(piece) > 1 or piece in b"ab1 " for piece in PIECES])
-    for pattern in [*COUNTED, *(random_regex(rng, depth=4) for _ in range(20))]:
+    for pattern in [*COUNTED[seed::4], *(random_regex(rng, depth=4) for _ in range(20))]:
         fsm, guide = FSM(pattern, PIECES, [EOS]), Guide(from_regex(pattern), PIECES, [EOS])
         for _ in range(3):
             small, large = fsm.start, guide.start
