@@ -75,15 +75,23 @@ def cached_toolbox(tools: str, max_calls: float, tokenizer: Tokenizer, source: s
     reopens = form.between is not None and form.between.startswith(form.closing) and form.opening in form.between
     more = 0 if reopens or form.between is None else max_calls - 1
 
-    markers = tokenizer.control.findall(str(astuple(form)))
-    shown = showing(tokenizer, frozenset(markers))
-    guide = Guide(grammar_of(form, arguments, more), shown.token_bytes, shown.eos_ids, partial(marker_ids, tokenizer))
+    fixed_text, added = str(astuple(form)), tokenizer.splitter.get_added_tokens_decoder().values()
+    markers = frozenset(token.content for token in added if token.content in fixed_text)
+    shown, encode = showing(tokenizer, markers), partial(encode_call, tokenizer, Stops(markers))
+    guide = Guide(grammar_of(form, arguments, more), shown.token_bytes, shown.eos_ids, encode)
 
     name = "(" + "|".join(map(re.escape, sorted(arguments, key=len, reverse=True))) + ")"
     lead = f"(?:^{pattern(form.opening)}" + (f"|{pattern(form.between or '')})" if more else ")")
     inner = pattern(form.inner)
     before, after = (lead + name + inner, "") if form.name_first else (lead + r"(?=\{)", inner + name)
     return Toolbox(Stops(triggers), guide, shown, re.compile(before), re.compile(after), arguments, reopens), notes
+
+
+def encode_call(tokenizer: Tokenizer, markers: Stops, text: str) -> list[int]:
+    """The ids of part of a call. It may end within a marker, which joins nothing before it: "}<end" starts with "}"."""
+    data = text.encode()
+    at = markers.partial(data)
+    return marker_ids(tokenizer, data[:at].decode()) + marker_ids(tokenizer, data[at:].decode())
 
 
 # ------------------------------------------------------------------------------------------- reading the template

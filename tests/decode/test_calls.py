@@ -11,7 +11,7 @@ import openai
 import pytest
 from fastapi.testclient import TestClient
 from scripted import say
-from tiny import BOS, EOS, PAD, save_tiny
+from tiny import BOS, EOS, PAD, WORDS, byte_level_tokenizer, save_tiny
 
 from nanobatch import Engine, load, score
 from nanobatch.decode.call_formats import cached_toolbox
@@ -25,8 +25,8 @@ from tokenizer import Tokenizer
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 NAME, ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
-QUOTE, REPLY = '<|"|>', "<|reply>"
-SPECIAL = [QUOTE, REPLY, "<|channel>", "<channel|>"]
+QUOTE, CALL_END, REPLY = '<|"|>', "<call_end|>", "<|reply>"
+SPECIAL = [QUOTE, CALL_END, REPLY, "<|channel>", "<channel|>"]
 MACROS = """{% macro bare(v) %}{{ v | tojson if v is iterable and v is not string else v }}{% endmacro %}
 {% macro pairs(d) %}{% for k, v in d | dictsort %}{{ k }}:{{ own(v) }}{{ ',' * (not loop.last) }}
 {%- endfor %}{% endmacro %}
@@ -47,7 +47,7 @@ FORMATS = {  # before all calls, a call, between two, after all. PAD and BOS sta
     "llama": ("", '{"name": "' + NAME + '", "parameters": ' + ARGUMENTS + "}", "{{ raise_exception('one') }}", ""),
     "sorted": ("Calls: [", "{{ c.function | tojson(sort_keys=True) }}", ", ", "]"),
     "qwen3.5": ("", f"<call>\n<f={NAME}>\n" + each("<p={{ k }}>\n{{ bare(v) }}\n</p>\n") + "</f>\n</call>", "\n", ""),
-    "gemma4": ("", PAD + "call:" + NAME + "{{ '{' ~ pairs(c.function.arguments) ~ '}' }}" + BOS, "", REPLY),
+    "gemma4": ("", PAD + "call:" + NAME + "{{ '{' ~ pairs(c.function.arguments) ~ '}' }}" + CALL_END, "", REPLY),
     "glm": ("", "<call>" + NAME + each("<k>{{ k }}</k><v>{{ bare(v) }}</v>") + "</call>", "", ""),
     "olmo": (
         "<calls>",
@@ -331,6 +331,17 @@ def test_whatever_the_mask_allows_is_valid(model_for, kind):
             tokens += step
         [call] = toolbox.parse(b"".join(pieces[token] for token in tokens + guide.closing(state)).decode())
         jsonschema.validate(json.loads(call["arguments"]), schemas[ord(call["name"]) - ord("a")] | {"type": "object"})
+
+
+def test_the_tokenizers_own_spelling_of_a_call_is_natural(model_for, monkeypatch):
+    monkeypatch.setattr("tiny.WORDS", [*WORDS, "}<"])  # which is not how a brace before a marker is written
+    settings = model_for(FORMATS["gemma4"])[1].settings | {"additional_special_tokens": [*SPECIAL, BOS, EOS, PAD]}
+    tokenizer = Tokenizer(byte_level_tokenizer().to_str(), settings)
+    guide = toolbox_of(tokenizer, SCHEMAS)[0].guide
+    state = guide.start
+    for token in marker_ids(tokenizer, as_written(tokenizer, "gemma4", CALLS[:1])):
+        assert token not in guide.unnatural(state)
+        state = guide.advance(state, token)
 
 
 def test_what_a_syntax_cannot_hold_is_named(model_for):
