@@ -89,7 +89,9 @@ def test_wheel_holds_only_the_product(wheel):
         for name in FILES[1:]:
             assert archive.read(f"nanobatch/{name}.py") == (ROOT / f"{name}.py").read_bytes()
     sources = {
-        path.relative_to(ROOT).as_posix() for kind in ("py", "c", "h") for path in ROOT.glob(f"nanobatch/**/*.{kind}")
+        path.relative_to(ROOT).as_posix()
+        for kind in ("py", "c", "h", "json")
+        for path in ROOT.glob(f"nanobatch/**/*.{kind}")
     }
     assert names == sources | {"nanobatch/py.typed", *(f"nanobatch/{name}.py" for name in FILES[1:])}
 

@@ -1,8 +1,10 @@
 """Devices, dtypes, threads and memory, with what is known of GPUs, containers and Windows imitated."""
 
+import errno
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.torch_version import TorchVersion
@@ -107,9 +109,9 @@ def test_each_platforms_words_for_no_memory():
 
 
 def test_no_room_to_map_a_file_is_not_called_damage(tiny_folder, monkeypatch):
-    def from_file(path, *more, **options):
-        raise RuntimeError(f"unable to mmap 23802932552 bytes from file <{path}>: Cannot allocate memory (12)")
+    def no_room(*arguments):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
-    monkeypatch.setattr(torch.UntypedStorage, "from_file", from_file)
+    monkeypatch.setattr(np, "memmap", no_room)
     with pytest.raises(OSError, match="no room in memory to open .*model.safetensors"):
         load(tiny_folder, "cpu")
