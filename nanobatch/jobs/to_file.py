@@ -8,13 +8,13 @@ from datetime import datetime
 
 from nanobatch.jobs.job import Backend, Job, answers, files_of, settings_of
 from nanobatch.jobs.journal.journal import Entries, Journal, open_journal, read_header
+from nanobatch.jobs.journal.ranks import leave
 from nanobatch.jobs.journal.record import changes, inherited, most_rows, read_record, runs_of
 from nanobatch.jobs.matching import NONE
 from nanobatch.jobs.messages import advice, say
 from nanobatch.jobs.outputs.finished import FAILED, Finished, stamp_of
 from nanobatch.jobs.outputs.joining import Joined
-from nanobatch.jobs.outputs.output import Writer, warn_of_name, writer_of
-from nanobatch.jobs.outputs.publishing import publish
+from nanobatch.jobs.outputs.output import Writer, publish, warn_of_name, writer_of
 from nanobatch.jobs.results import Json, has_failed, row_hash
 from nanobatch.request.options import CONSTRAINTS
 
@@ -56,13 +56,13 @@ def run_to_file(job: Job, load: Callable[[], Backend]) -> int:
         saved = f"finished rows are saved: run the same command{'' if flags.retry else again} to go on"
         with advice(saved) if len(entries.results) else nullcontext():
             backend = load_checked(job, journal, record, load) if any(to_run) else None
-            journal.begin(job.defaults.seed)
+            file = journal.begin(job.defaults.seed)
         with advice(saved):
             if backend:
                 job.reseeded = old.copies(most_rows(record)) if old and record else set()
                 run_rows(job, journal, backend, to_run)
             # Only the last rank may report failures: at the first exit status other than 0, torchrun stops the rest.
-            return finish(job, journal, record, old, write) if journal.leave() else 0
+            return finish(job, journal, record, old, write) if leave(file) else 0
 
 
 def open_finished(job: Job, journal: Journal, record: Json | None) -> Finished | None:

@@ -382,11 +382,11 @@ def test_a_table_survives_ranks_a_kill_and_a_full_disk(kind, capfd):
     assert run_ranks(2, *job, f"out.{kind}", die=9) == [0, -signal.SIGKILL]
 
     def cramped():
-        def fill_up(self):
+        def fill_up(*arguments):
             resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
-            return original(self)
+            return original(*arguments)
 
-        original, joining.Table.rows = joining.Table.rows, fill_up
+        original, joining.Joined.rows = joining.Joined.rows, fill_up
         sys.stderr = io.StringIO()
         return Fake()(*job, f"out.{kind}") + ("size limit" in (said := sys.stderr.getvalue())) + ("--resume" in said)
 

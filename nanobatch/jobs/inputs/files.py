@@ -139,7 +139,8 @@ def read_lines(file: IO[str], refuse_nul: bool = True) -> Iterator[Record]:
         if refuse_nul and "\0" in text:
             raise ValueError(f"line {number}: {HAS_NUL}")
         if len(text.removesuffix("\n")) > MAX_RECORD:
-            yield Record(number, without_bad_bytes(text[:80]), f"longer than the limit of {MAX_RECORD:,} characters")
+            start = BAD_BYTE.sub("\ufffd", text[:80])
+            yield Record(number, start, f"longer than the limit of {MAX_RECORD:,} characters")
             while text and not text.endswith("\n"):
                 text = file.readline(MAX_RECORD)
         elif BAD_BYTE.search(text):
@@ -148,12 +149,8 @@ def read_lines(file: IO[str], refuse_nul: bool = True) -> Iterator[Record]:
             yield Record(number, text.removeprefix("\ufeff"))  # files that were joined keep their BOMs
 
 
-def without_bad_bytes(text: str) -> str:
-    return BAD_BYTE.sub("\ufffd", text)
-
-
 def not_utf8(line: int, text: str) -> Record:
-    return Record(line, without_bad_bytes(text).rstrip(), NOT_UTF8)
+    return Record(line, BAD_BYTE.sub("\ufffd", text).rstrip(), NOT_UTF8)
 
 
 def read_text(file: IO[str], refuse_nul: bool = True) -> Iterator[Record]:

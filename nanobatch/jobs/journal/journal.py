@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import IO
 
 from nanobatch.jobs.inputs.prompts import RULES, Prompts
-from nanobatch.jobs.journal.ranks import Rank, leave, lock, make_private, meet
+from nanobatch.jobs.journal.ranks import Rank, lock, make_private, meet
 from nanobatch.jobs.journal.record import changes, inherited, read_record
 from nanobatch.jobs.matching import NONE, Spool, pair, unpaired
 from nanobatch.jobs.results import Json, json_line, rows_digest
@@ -71,8 +71,8 @@ class Journal:
         self.header |= inherited(theirs) | {"output_format": theirs.get("output_format", "jsonl")}
         self.header |= {key: theirs.get(key, False) for key in ("overwrite", "retry", "updates")}
 
-    def begin(self, drawn_seed: int | None) -> None:
-        """Meet the other ranks and start this rank's journal."""
+    def begin(self, drawn_seed: int | None) -> IO[bytes]:
+        """Meet the other ranks and open this rank's journal."""
         if self.rank.number == 0:
             for path in self.stale:
                 path.unlink()
@@ -84,6 +84,7 @@ class Journal:
         if self.rank.number != 0:
             self.files.enter_context(lock(self.folder, first=False))
         self.file = self.files.enter_context(path.open("ab"))
+        return self.file
 
     def append(self, index: int, results: list[Json]) -> None:
         """One line holds all samples of a prompt, so a prompt is either there or not."""
@@ -91,12 +92,6 @@ class Journal:
         entry = {"index": index, "hash": f"{self.prompts.hashes[index]:016x}", "results": results}
         self.file.write(json_line(entry).encode())
         self.file.flush()
-
-    def leave(self) -> bool:
-        """Whether this rank is the last to finish, and so has to write the output."""
-        assert self.file is not None
-        self.file.close()  # other hosts see all of a file only once it is closed
-        return leave(Path(self.file.name))
 
     def lines(self) -> Iterator[tuple[int, int, list[Json]]]:
         """Each finished prompt's index, hash and results. A torn or damaged line is a prompt that is still to do."""

@@ -117,8 +117,10 @@ def wait_for(whom: str) -> Iterator[None]:
     raise TimeoutError(f"heard nothing from {whom} in {MEETING_SECONDS} s; {cure}")
 
 
-def leave(journal: Path) -> bool:
+def leave(file: IO[bytes]) -> bool:
     """Mark this rank as finished, and say if it is the last. Only an empty folder can be removed, and only once."""
+    file.close()  # other hosts see all of a file only once it is closed
+    journal = Path(file.name)
     running = journal.parent / "running"
     (running / journal.stem).unlink()
     with suppress(OSError):

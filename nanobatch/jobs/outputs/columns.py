@@ -5,9 +5,10 @@ id   text         result_text          finish_reason  mood
 `-- the input's   `-- the result's, renamed on a clash  `-- the fields of its json
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 from nanobatch.jobs.inputs.files import Record
 from nanobatch.jobs.inputs.prompts import Prompts
@@ -127,3 +128,14 @@ class Columns:
 
     def as_recorded(self) -> Json:
         return {"inputs": list(self.inputs), "results": {self.names[at]: key for key, at in self.results.items()}}
+
+
+@dataclass
+class Table:
+    """What is to be written, in any of the formats."""
+
+    columns: Columns
+    rows: Callable[[], Iterator[tuple[int, int, list[Any]]]]  # index in the input, place in the old output, cells
+    parquet: IO[bytes] | None  # an input whose columns pass through
+    types: dict[str, Any]  # of the old output's columns, if it is Parquet
+    workbook: Path | None  # the old output, if a reader has edited it

@@ -5,18 +5,13 @@ import re
 import warnings
 from collections.abc import Generator, Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from nanobatch.jobs.inputs.tables import cell_text
 
 FORMULA = re.compile(r"[\t\r\0]|\s*[-+=@－＋＝＠]")  # some spreadsheets trim a cell first, or take full-width signs
 NUMBER = re.compile(r" *[-+]([0-9]+([.,][0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?%? *")  # begins like one, and is none
 EXCEL_CELL, EXCEL_ROWS = 32_767, 1_048_576  # the most characters and rows that Excel holds
-
-
-def open_csv(path: Path, mode: str) -> IO[str]:
-    """Without a BOM, Excel would take the file for one in the machine's own code page."""
-    return open(path, mode, encoding="utf-8-sig", newline="")
 
 
 class Written(str):
@@ -31,7 +26,7 @@ def as_cell(value: Any) -> str:
 
 def write_csv(table: Iterable[list[Any]], path: Path) -> None:
     rows, longest = 0, 0
-    with open_csv(path, "w") as file:
+    with path.open("w", encoding="utf-8-sig", newline="") as file:  # without a BOM, Excel takes its own code page
         writer = csv.writer(file, quoting=csv.QUOTE_ALL)  # quotes keep the spaces at a cell's ends
         for row in table:
             cells = [cell if isinstance(cell, Written) else as_cell(cell) for cell in row]
@@ -48,7 +43,7 @@ def read_csv_output(path: Path) -> Generator[list[Any], None, None]:
         end.seek(max(path.stat().st_size - 1, 0))
         last = end.read()
     csv.field_size_limit(2**31 - 1)
-    with open_csv(path, "r") as file:
+    with path.open(encoding="utf-8-sig", newline="") as file:
         beside = re.search(r'([,;\t])"?\w*finish_reason', file.readline())
         file.seek(0)
         header, row = None, []

@@ -22,9 +22,8 @@ from openpyxl.writer.excel import ExcelWriter
 from nanobatch.jobs.inputs.excel_rows import load_book, workbook_faults
 from nanobatch.jobs.inputs.tables import cell_text, has_cells
 from nanobatch.jobs.matching import NONE
-from nanobatch.jobs.outputs.columns import MAX_COLUMNS
+from nanobatch.jobs.outputs.columns import MAX_COLUMNS, Table
 from nanobatch.jobs.outputs.csv_output import EXCEL_CELL, EXCEL_ROWS, FORMULA
-from nanobatch.jobs.outputs.joining import Table
 
 # What XML cannot hold is spelled _x001B_, and so is the underscore of text that looks like that (ECMA-376, ST_Xstring).
 NOT_XML = "\x00-\x08\x0b-\x1f\ufffe\uffff"
@@ -76,9 +75,8 @@ def checked_rows(table: Table) -> Iterator[tuple[int | None, list[Any]]]:
 
 
 def write_excel(table: Table, path: Path) -> None:
-    old = table.joined.old
     with disk_faults():
-        book = updated_book(table, old.path) if old and is_edited(old.path) else new_book(table)
+        book = updated_book(table, table.workbook) if table.workbook else new_book(table)
         with UndatedZip(path, "w", zipfile.ZIP_DEFLATED) as archive:
             ExcelWriter(book, archive).save()
 
@@ -94,7 +92,6 @@ def new_book(table: Table) -> Any:
 
 
 def is_edited(path: Path) -> bool:
-    """Whether another program has saved it."""
     with path.open("rb") as file, closing(load_book(file)) as book:
         return bool(book.properties.modified != NO_DATE)
 

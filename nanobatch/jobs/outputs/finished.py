@@ -27,6 +27,7 @@ class Finished:
     def __init__(self, path: Path, prompts: Prompts, defaults: Request, record: Json | None, files: ExitStack) -> None:
         self.path, self.prompts, self.stamp, self.kind = path, prompts, stamp_of(path), kind_of(path)
         self.types: dict[str, Any] = {}  # of a Parquet file's columns
+        self.is_edited = False  # a workbook that another program has saved
 
         # For each result in the output: its line or cells, why it ended, and its row's hash plus its sample's number.
         self.results, self.reasons, self.hashes = Spool(path.parent, files), bytearray(), array("Q")
@@ -73,6 +74,10 @@ class Finished:
         old = set(self.hashes) if new else ()
         return {index for index, at in new.items() if self.wanted[at] in old}
 
+    def may_lose_work(self) -> bool:
+        """openpyxl does not know all that a reader's workbook can hold."""
+        return self.is_edited or any(map(self.is_worth_keeping, self.gone))
+
     def is_worth_keeping(self, place: int) -> bool:
         """A failure is not, unless a reader has written beside it."""
         if self.reasons[place] != FAILED:
@@ -96,8 +101,9 @@ class Finished:
 
             rows: Generator[list[Any], None, None] = read_parquet_output(self.path, self.types)
         elif self.kind == "xlsx":
-            from nanobatch.jobs.outputs.excel_output import as_shown, read_excel_output
+            from nanobatch.jobs.outputs.excel_output import as_shown, is_edited, read_excel_output
 
+            self.is_edited = is_edited(self.path)
             rows, self.shown = read_excel_output(self.path), partial(as_shown, marks_cuts=self.prompts.rules == RULES)
         else:
             rows = read_csv_output(self.path)

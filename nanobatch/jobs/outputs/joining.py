@@ -12,7 +12,7 @@ from nanobatch.jobs.inputs.files import Record
 from nanobatch.jobs.inputs.prompts import Prompts
 from nanobatch.jobs.journal.journal import Entries
 from nanobatch.jobs.matching import NONE
-from nanobatch.jobs.outputs.columns import Columns, input_cells, result_keys, value_at
+from nanobatch.jobs.outputs.columns import Columns, Table, input_cells, result_keys, value_at
 from nanobatch.jobs.outputs.finished import CUT, FAILED, Finished
 from nanobatch.jobs.results import RESULT_KEYS, Json, has_failed, json_line
 
@@ -60,6 +60,36 @@ class Joined:
                 line |= {key: value for key, value in before.items() if key not in line and key not in RESULT_KEYS}
                 file.write(text if line == before else json_line(line).encode())
 
+    def table(self, inputs: list[str]) -> Table:
+        old = self.old
+        columns = old.columns if old else Columns()
+        columns.extend(inputs, result_keys(in_table(new, record) for _, record, _, new in self.samples() if new))
+        workbook = old.path if old and old.is_edited else None
+        return Table(
+            columns, lambda: self.rows(columns), self.prompts.source.parquet, old.types if old else {}, workbook
+        )
+
+    def rows(self, columns: Columns) -> Iterator[tuple[int, int, list[Any]]]:
+        error = columns.results.get(("error",))
+        for index, record, place, result in self.samples():
+            row = self.old.results[place] if self.old and place != NONE else []
+            row += [None] * (len(columns.names) - len(row))
+            cells = input_cells(record)
+            for name, at in columns.inputs.items():
+                row[at] = cells.get(name)
+            if result:
+                result = in_table(result, record)
+                for key, at in columns.results.items():
+                    row[at] = value_at(result, key)
+            elif error is not None and isinstance(row[error], str) and PLACE.match(row[error]):
+                row[error] = PLACE.sub(record.place, row[error])
+            yield index, place, row
+
+
+def in_table(result: Json, record: Record) -> Json:
+    """Only a row that could not be read, and so has no cells of its own, goes into the column `input`."""
+    return result | {"input": None} if input_cells(record) else result
+
 
 def moved(line: Json, index: int, record: Record) -> Json:
     """A line of output, for where its row now stands."""
@@ -67,30 +97,3 @@ def moved(line: Json, index: int, record: Record) -> Json:
         return line
     error = {"error": PLACE.sub(record.place, line["error"])} if line.get("error") else {}
     return line | {"index": index, "input": record.data} | error
-
-
-class Table:
-    def __init__(self, joined: Joined, inputs: list[str]) -> None:
-        self.joined, self.columns = joined, joined.old.columns if joined.old else Columns()
-        self.columns.extend(inputs, result_keys(result for *_, result in self.samples() if result))
-
-    def samples(self) -> Iterator[tuple[int, Record, int, Json | None]]:
-        """A row that could not be read has no cells of its own, and is kept whole in the column `input`."""
-        for index, record, place, result in self.joined.samples():
-            yield index, record, place, result | {"input": None} if result and input_cells(record) else result
-
-    def rows(self) -> Iterator[tuple[int, int, list[Any]]]:
-        """Each row of the table: the index in the input, the place in the old output, and a value for each column."""
-        columns, old = self.columns, self.joined.old
-        error = columns.results.get(("error",))
-        for index, record, place, result in self.samples():
-            row = old.results[place] if old and place != NONE else []
-            row += [None] * (len(columns.names) - len(row))
-            cells = input_cells(record)
-            for name, at in columns.inputs.items():
-                row[at] = cells.get(name)
-            for key, at in columns.results.items():
-                row[at] = value_at(result, key) if result else row[at]
-            if error is not None and isinstance(row[error], str) and PLACE.match(row[error]):
-                row[error] = PLACE.sub(record.place, row[error])
-            yield index, place, row

@@ -13,7 +13,7 @@ import pyarrow.parquet
 
 from nanobatch.jobs.inputs.parquet_rows import BATCH, as_json, read_batches, values_of
 from nanobatch.jobs.inputs.tables import cell_text
-from nanobatch.jobs.outputs.joining import Table
+from nanobatch.jobs.outputs.columns import Table
 
 LISTS_COLUMNS = re.compile(b"spark|schema")  # in a key of the metadata; Spark and Avro would not see our new columns
 GROUP_BYTES = 2**25  # of a row group
@@ -77,11 +77,11 @@ def encodable(value: Any) -> Any:
 
 
 def batches(table: Table) -> Iterator[Any]:
-    names, source, old = table.columns.names, table.joined.prompts.source.parquet, table.joined.old
+    names, source = table.columns.names, table.parquet
     shapes: list[Any] = [None] * len(names)
     for _, _, row in table.rows():
         shapes = [widen(shape, value) for shape, value in zip(shapes, row, strict=True)]
-    types = {at: old.types[names[at]] for at in table.columns.of_readers()} if old else {}
+    types = {at: table.types[names[at]] for at in table.columns.of_readers()}
 
     groups = ([row for _, _, row in samples] for _, samples in groupby(table.rows(), key=lambda row: row[0]))
     originals = read_batches(source) if source else iter([])
