@@ -105,7 +105,7 @@ def products():
 def test_amx_gives_the_bits_of_the_vector_tiles(tiles):
     if tiles == "real" and "amx_int8" not in CPU_FLAGS:
         pytest.skip("this CPU lacks AMX")
-    with environment(NANOBATCH_CFLAGS=f"-O1 -include '{STAND_INS}'" if tiles == "stand-ins" else ""):
+    with environment(NANOBATCH_CFLAGS=f"-Og -include '{STAND_INS}'" if tiles == "stand-ins" else ""):
         switch = uses_amx(library())
         if tiles == "real" and not switch.value:
             pytest.skip("Linux or the compiler refuses AMX")

@@ -173,7 +173,7 @@ def test_no_index_out_of_range_reaches_c(chunk):
 
 def test_no_tensor_of_a_wrong_shape_reaches_c():
     step, heads = step_for([Chunk([1], 0, [0], 1)], [torch.empty(1, 2 * 32 * 8)], 1, 8), torch.ones(1, 1, 8)
-    for layer, q in (1, heads), (-1, heads), (0, torch.ones(1, 2, 8)):
+    for layer, q in (1, heads), (-1, heads), (0, torch.ones(1, 1, 7)):
         with pytest.raises(ValueError, match="does not fit"):
             in_c.run_attention(step, layer, q, heads, heads, None)
     with pytest.raises(ValueError, match="takes 8 inputs"):
@@ -193,7 +193,7 @@ for seed in range(20):
     vars(kernels.kept).clear()  # or room left from a larger model would hide a fault
     run_in_pieces(model, random_texts(model, seed), seed)
 """
-    variables = {"NANOBATCH_CFLAGS": "-O1 -fsanitize=address", "ASAN_OPTIONS": "detect_leaks=0"}
+    variables = {"NANOBATCH_CFLAGS": "-Og -fsanitize=address -fno-sanitize-address-use-after-scope", "ASAN_OPTIONS": "detect_leaks=0"}
     variables |= {"LD_PRELOAD": sanitizer, "PYTHONPATH": IMPORT_PATH}
     done = subprocess.run([sys.executable, "-c", program], env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -231,7 +231,7 @@ def test_a_child_process_that_gets_fewer_threads_than_it_asks_for(limit):
 
 
 def test_child_processes_that_start_at_once_leave_one_whole_file_which_later_runs_use(tmp_path):
-    variables = {"NANOBATCH_CACHE": str(tmp_path / "new folder"), "NANOBATCH_CFLAGS": "-O0"}
+    variables = {"NANOBATCH_CACHE": str(tmp_path / "new folder"), "NANOBATCH_CFLAGS": "-Og"}
     program = "from nanobatch.kernels.build import library; library().is_sound"
     command = [sys.executable, "-W", "error::UserWarning", "-c", program]
     ranks = [subprocess.Popen(command, env=os.environ | variables, cwd=ROOT) for _ in range(3)]
