@@ -30,6 +30,7 @@ from nanobatch.tokenizer import Tokenizer
 WIDTH = 16  # prefixes that run at once
 TOLERANCE = 0.001  # once the best choice is certain, the search goes on until its probability is this exact,
 PATIENCE = 64  # or until this many prefixes have run
+MAX_PREFIXES = 2048  # a model that favours none of thousands of long choices would have them all run
 
 Spelling = tuple[list[int], str]  # the tokens of a choice, and that choice
 
@@ -164,10 +165,15 @@ class ChoiceSearch(Task):
             if row.finish_reason is None:
                 row.state = DONE  # though a longer choice could go on
                 row.end_constraint()
-            self.probability = probability if row.text() == choice else None  # not if it was closed early
+            if self.n_run > MAX_PREFIXES:
+                self.request = self.request.noting("too many choices are near equals, so a likelier one may be missed")
+            elif row.text() == choice:  # not if it was closed early
+                self.probability = probability
             return
         if not self.open:
             raise ValueError(NO_TOKEN)
+        if self.n_run >= MAX_PREFIXES:  # finish as a beam search, from the prefixes that cost least for each token
+            self.open = sorted(heapq.nsmallest(WIDTH, self.open, key=lambda prefix: prefix.cost / prefix.size))
         worst = self.open[0].cost - math.log(TOLERANCE)
         while self.open and self.open[0].cost <= worst and len(self.running) < WIDTH:
             self.run(heapq.heappop(self.open), cache)

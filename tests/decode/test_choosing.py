@@ -82,6 +82,14 @@ def test_thousands_of_choices_cost_few_tokens(tiny):
     assert result.text == "cdf" and 0.95 < result.probability < 1 and sum(steps) < 200
 
 
+def test_a_search_among_too_many_equals_ends_and_says_so(tiny, monkeypatch):
+    monkeypatch.setattr("nanobatch.decode.choosing.MAX_PREFIXES", 32)
+    streets = [f"{number * 7919} Long Street" for number in range(2000)]
+    with watching(tiny[0]) as steps, pytest.warns(match="a likelier one may be missed"):
+        [result] = generate(*tiny, "Address:", choices=streets)
+    assert result.text in streets and result.probability is None and sum(steps) < 2000
+
+
 @both_loops
 @pytest.mark.parametrize("reasoning", [{}, {"reasoning_end": "</think>", "max_reasoning_tokens": 3}])
 def test_logprobs_are_those_of_the_answer_and_change_nothing(tiny, loop, reasoning):
