@@ -109,6 +109,8 @@ def from_pretrained(folder: Path, config: Any, dtype: torch.dtype, is_mapped: bo
     options["key_mapping"] = {r"^_orig_mod\.": ""}  # torch.compile's prefix
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # the default leaves the cap out
+    if is_mapped and hasattr(config, "rescale_every"):
+        config.rescale_every = 0  # or RWKV divides its weights in place, which packed ones do not allow
     is_mapped &= all(path.suffix == ".safetensors" for path in files) and not hasattr(config, "quantization_config")
     with one_line_errors(f"cannot read {folder}"):
         if is_mapped:

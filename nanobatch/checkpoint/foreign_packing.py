@@ -68,7 +68,7 @@ class PackedWeight(nn.Module):
 
     def packed(self, inputs: Tensor | None = None) -> PackedLinear:
         if self.waiting:
-            shape = nn.Linear(*reversed(self.waiting[0].shape), bias=False, device="meta")
+            shape = nn.Linear(self.waiting[0].shape[1], len(self.waiting[0]), bias=False, device="meta")
             if self.bits:
                 self.layer: PackedLinear = QuantizedLinear(shape, self.bits, quantize(self.waiting, self.bits, inputs))
             else:
@@ -130,8 +130,9 @@ def pack_weights(hf: Any, dtype: torch.dtype, bits: int | None, packs_floats: bo
 
     if bits in (8, 4):  # the calibration of packing.py
         ids = torch.arange(1, 33, device="cpu")[None] * 7919 % hf.get_input_embeddings().weight.shape[0]
-        forwards = {m: partial(then_pack, m, m.forward) for m in hf.modules() if hasattr(m, "is_transposed")}
-        with_forwards(forwards, partial(hf, input_ids=ids, use_cache=False))
+        calibrate = partial(hf, input_ids=ids, use_cache=False)
+        experts = [module for module in hf.modules() if hasattr(module, "is_transposed")]
+        with_forwards({module: partial(then_pack, module, module.forward) for module in experts}, calibrate)
     pack_waiting(hf)
 
 

@@ -66,7 +66,7 @@ class OwnCache(Bridged):
         """What follows a cached prefix is several tokens on a cache that holds something."""
         return self.cache_name is not None and self.continues
 
-    def forward(self, ids: Tensor, *arguments: Any, **options: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, ids: Tensor, *arguments: Any, **options: Any) -> Tensor:
         """The logits of whole texts: (..., T) -> (..., T, V)."""
         if arguments or options:
             raise ValueError(self.cannot("run in the plain loop, or take positions; use generate"))

@@ -247,7 +247,8 @@ def over_its_own_cache(live: nn.Module, rounding: float) -> OwnCache:
     allowed = 4 * (precision + distance(noisy.flatten(0, 1), own.flatten(0, 1), quantile))
     # Past floor_scale, Llama 4 scales its queries by their column in the cache, padding and all. No probe is so long.
     longest = getattr(text, "floor_scale", config.context_length + 1)
-    manners = list(product((True, False), (longest, 0), (True, False)))  # the fastest first
+    continues = [False] if forgets_state(model, ids[:1]) else [True, False]
+    manners = list(product((True, False), (longest, 0), continues))  # the fastest first
     # If none is as near as rounding explains, the model's formulas for one token and for many may round differently.
     for limit, (model.batches, model.pads_below, model.continues) in product((allowed, 1e-3), manners):
         with may_fail():
@@ -256,6 +257,19 @@ def over_its_own_cache(live: nn.Module, rounding: float) -> OwnCache:
     if distance(centred(model(ids[:, :3])).flatten(0, 1), own[:, :3].flatten(0, 1), quantile) > allowed:
         raise Refusal("is not causal: a token's logits depend on the tokens after it")
     raise Refusal("gives other logits over its own cache than without one")
+
+
+def forgets_state(model: OwnCache, ids: Tensor) -> bool:
+    """Mamba's layers begin afresh if they get several tokens at once. On a short text, coarse rounding hides that.
+    It cannot hide that their state makes no difference at all."""
+    logits = []
+    for shift in 0, 100:
+        cache = model.call(input_ids=ids[:, :2], use_cache=True).get(model.cache_name)
+        states = [getattr(layer, "recurrent_states", None) for layer in getattr(cache, "layers", [])]
+        if not [state.add_(shift) for state in tensors_in(states)]:
+            return False
+        logits.append(model.call(input_ids=ids[:, 2:4], use_cache=True, **{str(model.cache_name): cache}).logits)
+    return torch.equal(*logits)
 
 
 def steps_differ_by(model: OwnCache, ids: Tensor, own: Tensor, quantile: float) -> float:

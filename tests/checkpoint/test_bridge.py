@@ -186,6 +186,13 @@ def test_beams_scores_and_later_turns_share_a_cache_without_harm(hybrid):
     assert_own_logprobs(live, second)
 
 
+def test_half_precision_does_not_hide_a_forgotten_state(tiny):
+    live = tiny_reference("mamba", **OWN_CACHE["mamba"]).to(DEVICE, torch.bfloat16)
+    for block in live.backbone.layers:
+        block.mixer.D.data *= 1000  # the path around the state, which then counts for less than rounding does
+    assert not load(live, tokenizer=tiny[1])[0].continues
+
+
 def test_it_follows_a_peft_model_that_is_being_trained(tiny):
     peft = pytest.importorskip("peft")
     lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lora_dropout=0.5)
