@@ -348,8 +348,7 @@ def torchrun(script, *flags, **environment):
 def test_torchrun_with_one_rank_killed(expected):
     assert torchrun(fake_backend.__file__, *JOB, DIE_AT="21").returncode != 0
     assert journalled() and not OUT.exists()
-    resumed = torchrun(fake_backend.__file__, *JOB, "--resume")
-    assert resumed.returncode == 0, resumed.stderr
+    assert run_ranks(2, *JOB, "--resume") == [0, 0]  # the next test has torchrun go to the end
     assert_complete(expected)
 
 

@@ -64,7 +64,7 @@ def next_record(output: Path, header: Json, columns: Json | None) -> Json | None
 
 
 def most_rows(record: Json) -> int:
-    return int(record.get("most_rows", record["rows"]))
+    return int(record.get("most_rows") or record["rows"])
 
 
 def changes(old: Json, new: Json) -> dict[str, str]:
