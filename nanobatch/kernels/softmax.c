@@ -1,4 +1,4 @@
-// The sampler's sums, exponentials and logarithms. PyTorch's own round differently from CPU to CPU: see sample/sums.py.
+// The sampler's sums, exponentials and logarithms. PyTorch's own round differently from CPU to CPU: see sums.py.
 
 #include "linear.h"
 

@@ -1,6 +1,6 @@
 """Softmax, sums and logarithms that give the same bits on every CPU, which PyTorch's own do not.
 
-They run in engine/softmax.c. On a GPU, or without a C compiler, PyTorch does the work.
+They run in softmax.c. On a GPU, or without a C compiler, PyTorch does the work.
 """
 
 import torch

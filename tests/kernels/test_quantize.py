@@ -9,7 +9,7 @@ import pytest
 import torch
 from builds import built_for, needs_kernels, relative_error, threads
 from scripted import random_prompts, say, tokens
-from tiny import FAMILIES, save_tiny
+from tiny import EXPERTS, FAMILIES, save_tiny
 from torch import nn
 
 from nanobatch import generate, generate_batch, load, score
@@ -145,11 +145,14 @@ def test_one_token_with_a_huge_channel_does_not_coarsen_the_weights(build):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_is_close_in_int8(tmp_path, family):
-    ids, folder = torch.arange(3, 447, 12), save_tiny(tmp_path, family)
-    ours, exact = (load(folder, "cpu", quantize=kind)[0](ids).detach() for kind in ("int8", None))
-    errors = (ours - exact).norm(dim=1) / exact.norm(dim=1)
-    assert errors.median() < 0.1  # a near tie may send a token to another expert
+def test_every_family_is_close_in_int16_and_int8(tmp_path, family):
+    # A near tie may send a token to another expert, and a recurrent layer would carry that on to all later ones.
+    no_ties = {"num_experts_per_tok": EXPERTS["num_experts"]} if family == "qwen3_5_moe_text" else {}
+    ids, folder = torch.arange(3, 447, 12), save_tiny(tmp_path, family, **no_ties)
+    exact = load(folder, "cpu")[0](ids).detach()
+    for kind, within in ("int16", 0.002), ("int8", 0.1):
+        errors = (load(folder, "cpu", quantize=kind)[0](ids).detach() - exact).norm(dim=1) / exact.norm(dim=1)
+        assert errors.median() < within
 
 
 def test_without_the_kernels_a_warning_says_slower(tiny_folder):
