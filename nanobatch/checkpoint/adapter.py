@@ -9,16 +9,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from nanobatch.checkpoint.files import (
-    ADAPTER_CONFIG,
-    ADAPTER_FILES,
-    damaged,
-    read_json,
-    standard_name,
-    uninterrupted,
-    unpickle,
-)
-from nanobatch.model import Json, Key
+from nanobatch.checkpoint.files import ADAPTER_CONFIG, ADAPTER_FILES, damaged, read_json, uninterrupted, unpickle
+from nanobatch.model import Json, Key, standard_name
 from nanobatch.models.families import NOT_TEXT
 
 # The name of one of its tensors: a module of the base model, and a part for it. "weight" and "bias" replace the base's.

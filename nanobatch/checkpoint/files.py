@@ -15,7 +15,6 @@ from torch import Tensor
 
 from nanobatch.kernels.memory import is_out_of_memory
 from nanobatch.model import Json
-from nanobatch.model import standard_name as standard_name
 from nanobatch.tokenizer import read_json as read_json
 
 PACKED_FILE, PACKED_KEY = "packed.safetensors", "nanobatch"  # a packed model's weights, and its part of config.json

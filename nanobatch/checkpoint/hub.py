@@ -15,11 +15,11 @@ from nanobatch.checkpoint.files import (
     WEIGHT_FILES,
     check_not_gguf,
     gist,
+    holds,
     read_index,
     read_json,
     weight_files,
 )
-from nanobatch.checkpoint.files import holds as holds
 from nanobatch.checkpoint.foreign import foreign_config
 from nanobatch.checkpoint.replacing import kept_whole
 from nanobatch.model import Unsupported

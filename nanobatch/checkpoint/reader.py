@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from nanobatch.checkpoint.adapter import Adapter
 from nanobatch.checkpoint.devices import default_dtype, exclusive
-from nanobatch.checkpoint.files import ADAPTER_CONFIG, WEIGHT_FILES
-from nanobatch.checkpoint.hub import find_checkpoint, holds
+from nanobatch.checkpoint.files import ADAPTER_CONFIG, WEIGHT_FILES, holds
+from nanobatch.checkpoint.hub import find_checkpoint
 from nanobatch.checkpoint.weights import Weights, check_names, read_parameter, settle_ends
 from nanobatch.model import Config, Transformer
 from nanobatch.models.families import read_config

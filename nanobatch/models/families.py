@@ -189,7 +189,7 @@ TEXT_MODELS = {
 # The tensors of their other parts, and those for multi-token prediction.
 NOT_TEXT = (
     "vision_tower.", "multi_modal_projector.", "visual.", "audio_tower.", "embed_vision.", "embed_audio.",
-    "vision_embedder.", "mtp.",
+    "vision_embedder.", "vision_model.", "mtp.",
 )  # fmt: skip
 
 

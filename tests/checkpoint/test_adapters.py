@@ -33,9 +33,9 @@ def train(tmp_path, family="llama", sizes=None, tokens=None, kind=peft.LoraConfi
     return peft.PeftModel.from_pretrained(base(), tmp_path / "lora").eval()
 
 
-def assert_same(reference, name, **options):
+def assert_same(reference, name, within=2e-4, **options):
     model, _ = load(name, DEVICE, "float32", **options)
-    assert_close(model(IDS.to(DEVICE)).cpu(), reference(IDS).logits, atol=2e-4, rtol=1e-4)
+    assert_close(model(IDS.to(DEVICE)).cpu(), reference(IDS).logits, atol=within, rtol=1e-4)
 
 
 def refusal(name, **options):
@@ -55,7 +55,8 @@ def test_a_lora_on_every_matrix(tmp_path, family):
     targets = ["q_proj", "k_proj", "o_proj"] if family == "qwen3_moe" else "all-linear"
     reference = train(tmp_path, family, target_modules=targets, lora_alpha=24)
     assert not torch.allclose(reference(IDS).logits, tiny_reference(family)(IDS).logits, atol=0.01)
-    assert_same(reference, tmp_path / "base", adapter=tmp_path / "lora")
+    within = 1e-3 if family.startswith("qwen3_5") else 2e-4  # float32's rounding adds up in a recurrent state
+    assert_same(reference, tmp_path / "base", within, adapter=tmp_path / "lora")
 
 
 ENDS = ["embed_tokens", "lm_head"]

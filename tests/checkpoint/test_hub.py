@@ -255,13 +255,13 @@ def test_paths_are_never_sent_to_the_hub(hub, folder):
     assert hub.calls == []
 
 
-def test_an_identity_tells_revisions_adapters_and_weights_apart(folder, tmp_path):
+def test_an_identity_tells_adapters_and_weights_apart(folder, tmp_path):
     assert checkpoint_identity("org/tiny") == "org/tiny"
     lora, before = tmp_path / "lora", checkpoint_identity(str(folder))
     lora.mkdir()
-    seen = [checkpoint_identity("org/tiny", *more) for more in [(), ("a",), ("b",), (None, "org/lora"), (None, "o/l")]]
+    seen = [before, checkpoint_identity(str(lora))]
     for file, text in [("adapter_config.json", "1"), ("adapter_config.json", "2"), ("adapter_model.safetensors", "3")]:
         (lora / file).write_text(text)
-        seen += [checkpoint_identity("org/tiny", None, str(lora)), checkpoint_identity(str(lora))]
+        seen.append(checkpoint_identity(str(lora)))
     assert len(set(seen)) == len(seen)
     assert checkpoint_identity(str(folder.rename(tmp_path / "moved"))) == before

@@ -71,7 +71,7 @@ def test_other_rows_keep_their_bits_and_the_blocks_stay_compiled(tiny_folder, mo
     [expected] = bits(generate(*pair, [prompt], **OPTIONS))
     rows = [prompt | {"hooks": {layer: steer}}, prompt, prompt | {"hooks": {layer: Reader()}}]
     monkeypatch.setattr(Block, "__call__", None)
-    monkeypatch.setattr(blocks, "run_attention", None)
+    monkeypatch.setattr(blocks, "run_attention", lambda *_: pytest.fail("a block ran in Python"))
     for batch_size in 1, 3:
         steered, plain, read = bits(generate(*pair, rows, batch_size=batch_size, **OPTIONS))
         assert steered != plain == read == expected

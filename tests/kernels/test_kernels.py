@@ -193,7 +193,10 @@ for seed in range(20):
     vars(kernels.kept).clear()  # or room left from a larger model would hide a fault
     run_in_pieces(model, random_texts(model, seed), seed)
 """
-    variables = {"NANOBATCH_CFLAGS": "-Og -fsanitize=address -fno-sanitize-address-use-after-scope", "ASAN_OPTIONS": "detect_leaks=0"}
+    variables = {
+        "NANOBATCH_CFLAGS": "-Og -fsanitize=address -fno-sanitize-address-use-after-scope",
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
     variables |= {"LD_PRELOAD": sanitizer, "PYTHONPATH": IMPORT_PATH}
     done = subprocess.run([sys.executable, "-c", program], env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
