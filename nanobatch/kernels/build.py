@@ -21,6 +21,7 @@ FOLDER = Path(__file__).parent
 # -ffp-contract=off: a multiply and an add are fused only where the source says so, or compilers would round apart.
 FLAGS = "-O2 -std=gnu11 -ffp-contract=off -fno-math-errno -fno-strict-aliasing -fPIC"
 THREAD_FUNCTIONS = ["torch_parallel_for", "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"]  # threads.c
+AT_HWCAP = 16  # for getauxval: a bit for each of the CPU's features
 REMEDIES = {
     "Darwin": "`xcode-select --install` installs the C compiler that they need",
     "Windows": "they are built for Linux and macOS, so use WSL, with gcc or clang as its C compiler",
@@ -55,9 +56,10 @@ def cpu_flag(chosen: str) -> str:
 
 
 def cpu_features() -> list[str]:
-    """What "native" means on this machine, as Linux tells it."""
+    """What "native" means on this machine, as Linux tells it. Under an emulator, only AT_HWCAP is the guest's."""
     with suppress(OSError):
-        return sorted(set(re.findall(r"^(?:flags|Features|CPU part)\s.*", Path("/proc/cpuinfo").read_text(), re.M)))
+        lines = re.findall(r"^(?:flags|Features|CPU part)\s.*", Path("/proc/cpuinfo").read_text(), re.M)
+        return [*sorted(set(lines)), str(ctypes.CDLL(None).getauxval(AT_HWCAP))]
     return [platform.node()]
 
 
