@@ -6,6 +6,7 @@ import random
 import shutil
 import warnings
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -61,7 +62,7 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-def random_model(seed):
+def random_model(seed, **fixed):
     """Every switch at random, and sizes that fit no vector."""
     rng = random.Random(seed)
     switches = "gated rms_norm qk_norm parallel qkv_bias out_bias mlp_bias tied scale_by_layer post_norms"
@@ -76,6 +77,7 @@ def random_model(seed):
         windowed_layers=rng.choice([(), (0, 2)]),
         **{name: rng.random() < 0.5 for name in switches.split()},
     )  # fmt: skip
+    config = replace(config, **fixed)
     model, generator = config.make_network().requires_grad_(False), torch.Generator().manual_seed(seed)
     saved_as = rng.choice([torch.float32, torch.float16, torch.bfloat16])
     for name, parameter in model.named_parameters():
@@ -90,12 +92,17 @@ def random_texts(model, seed):
     return [rng.choices(range(model.config.vocab_size), k=length) for length in (1, 33, rng.randint(2, 140), 64)]
 
 
+def unwritten_pages(count, width, dtype):
+    """All bits are set, which is NaN in any kind of float."""
+    return torch.full((count, width), -1, dtype=torch.int32 if dtype.itemsize == 4 else torch.int16).view(dtype)
+
+
 @torch.no_grad()
 def run_in_pieces(model, texts, seed):
     """Each text's logits (T, V) by the engine's runner: in random chunks, beside random others, on random pages."""
     rng, runner = random.Random(seed), Runner(model)
     layout, pages = runner.layout, rng.sample(range(30), 30)
-    layers = [torch.full((30, layout.size * width), torch.nan, dtype=layout.dtype) for width in layout.widths]
+    layers = [unwritten_pages(30, layout.size * width, layout.dtype) for width in layout.widths]
     fed, logits, states = [0] * len(texts), [[] for _ in texts], [{} for _ in texts]
     while live := [i for i, text in enumerate(texts) if fed[i] < len(text)]:
         chunks = {}

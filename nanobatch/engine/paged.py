@@ -20,7 +20,7 @@ from nanobatch.decode.row import Row
 from nanobatch.engine.prefix_cache import ROOT, PrefixTree, Tokens
 from nanobatch.engine.states import State, States
 from nanobatch.kernels.bindings import PAGE, address, call
-from nanobatch.kernels.blocks import Step
+from nanobatch.kernels.blocks import CACHE_KINDS, Step, head_width
 from nanobatch.kernels.memory import to_device, uninitialised
 
 FIRST_PAGES = 1024  # on a CPU, where memory costs nothing until it is touched, and copying it does
@@ -51,7 +51,7 @@ class Chunk:
 class Layout:
     devices: tuple[torch.device, ...]  # of each layer
     dtype: torch.dtype
-    widths: tuple[int, ...]  # numbers for one token in each layer: 2 KV D, or 0. Attention decides how they lie
+    widths: tuple[int, ...]  # numbers for one token in each layer: about 2 KV D, or 0. Attention decides how they lie
     size: int = PAGE
     state_bytes: int = 0  # of one row's recurrent state, if it has one
     token_bytes: int = 0  # what each token adds to that, as in transformers' own cache. It is counted in pages
@@ -72,9 +72,10 @@ def step_for(chunks: Sequence[Chunk], layers: Sequence[Tensor], n_heads: int, he
         tables += chunk.pages
         keep += range(len(positions) - chunk.n_logits, len(positions))
     lists = {"tables": tables, "positions": positions, "table_at": table_at, "keep": keep}
+    dtype = layers[0].dtype
     step = Step(
-        N=len(positions), H=n_heads, KV=layers[0].shape[1] // (2 * PAGE * head_dim), D=head_dim,
-        half=layers[0].dtype == torch.float16, n_pages=min(layer.shape[0] for layer in layers),
+        N=len(positions), H=n_heads, KV=layers[0].shape[1] // (PAGE * head_width(dtype, head_dim)), D=head_dim,
+        kind=CACHE_KINDS[dtype], n_pages=min(layer.shape[0] for layer in layers),
         n_tables=len(tables), n_kept=len(keep), longest=(max(positions) // PAGE + 1) * PAGE,
         layers=to_device(list(map(address, layers)), "cpu"),
         **{name: torch.from_numpy(np.array(values, np.int32)) for name, values in lists.items()},

@@ -80,7 +80,6 @@ class Runner:
         on_cpu = all(parameter.is_cpu for parameter in model.parameters())
         self.kv_shapes = kv_shapes(model)
         self.has_kernels = on_cpu and all(D <= WIDEST_HEAD for _, D in self.kv_shapes) and library() is not None
-        self.is_quantised = any(isinstance(module, QuantizedLinear) and module.bits < 16 for module in self.modules)
         self.dtype = next(model.parameters()).dtype
         self.layout = self.choose_layout()
 
@@ -133,16 +132,24 @@ class Runner:
         devices += [model.device] * (config.n_layers - len(devices))
         dtype, size = self.dtype, PAGE
         if self.has_kernels:
-            # Beside quantised weights, float32 keys and values are a waste of memory and of the time to read them. Not
-            # if the keys have a bias: it can give all scores so large a common part that 16 bits lose the rest.
-            is_half = dtype == torch.float16 or (self.is_quantised and not config.qkv_bias)
-            dtype = torch.float16 if is_half else torch.float32
+            dtype = self.cache_dtype()
         elif dtype.itemsize == 2 and heads and all(device.type == "cuda" for device in devices):
             size = FLASH_PAGE if all(has_flash(d, dtype, *shape) for d in set(devices) for shape in heads) else PAGE
-        widths = tuple(2 * KV * D for KV, D in self.kv_shapes)
+        widths = tuple(KV * in_c.head_width(dtype, D) for KV, D in self.kv_shapes)
         state_bytes = max(getattr(model, "state_bytes", 0), hasattr(model, "run_chunks"))
         token_bytes, shares = getattr(model, "token_bytes", 0), getattr(model, "shares_prefixes", True)
         return Layout(tuple(devices), dtype, widths, size, state_bytes, token_bytes, shares)
+
+    def cache_dtype(self) -> torch.dtype:
+        """Beside quantised weights, float32 keys and values are a waste of memory and of the time to read them."""
+        bits = min((module.bits for module in self.modules if isinstance(module, QuantizedLinear)), default=32)
+        # A bias can give all scores so large a common part that 16 bits lose the rest.
+        has_bias = self.model.config.qkv_bias or any(isinstance(module, nn.LayerNorm) for module in self.modules)
+        if self.dtype == torch.float16 or (bits < 16 and not has_bias):
+            return torch.float16
+        # Keys in float16 would add as much error as all of int16's linear layers.
+        is_int16 = bits == 16 and not has_bias and all(D % 8 == 0 for _, D in self.kv_shapes)
+        return torch.int16 if is_int16 else torch.float32
 
     def compile(self, known: dict[int, Hashable]) -> None:
         model, C = self.model, self.model.config.width

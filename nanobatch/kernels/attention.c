@@ -2,6 +2,9 @@
 //
 // As in FlashAttention, queries pass over the keys one span at a time, and keep a running softmax. Spans start at fixed
 // positions, so a query's sums do not depend on which other queries share its pass.
+//
+// For each KV head, a page has its values (PAGE, D) and then its keys, as a panel whose outputs are the positions.
+// In an INT16 cache the values are float16, and each key has a float32 step; those (PAGE,) come last.
 
 #include <float.h>
 
@@ -10,12 +13,15 @@
 enum { SPAN_PAGES = 8, SPAN = SPAN_PAGES * PAGE };
 enum { MOST_QUERIES = 48 };  // in a pass: a page that was fetched for one of them serves all
 
-INLINE int64_t sheet_bytes(const Step *s) { return (int64_t)PAGE * s->D * (s->half ? 2 : 4); }
+INLINE int64_t sheet_bytes(const Step *s) { return bytes_of(s->kind, s->D); }
 
 // The values of KV head g on the p-th page of token n's row. Its keys are the next `sheet_bytes`.
 INLINE char *page_of(const Step *s, int32_t layer, int64_t g, int64_t n, int64_t p) {
-    return s->layers[layer] + ((int64_t)s->tables[s->table_at[n] + p] * s->KV + g) * 2 * sheet_bytes(s);
+    int64_t bytes = 2 * sheet_bytes(s) + (s->kind == INT16) * PAGE * sizeof(float);
+    return s->layers[layer] + ((int64_t)s->tables[s->table_at[n] + p] * s->KV + g) * bytes;
 }
+
+INLINE float *key_steps(const Step *s, const char *page) { return (float *)(page + 2 * sheet_bytes(s)); }
 
 // ---------------------------------------------------------------------------------------------------------- writing
 
@@ -26,6 +32,20 @@ static void rotate(float *head, int32_t n, const float *cos, const float *sin) {
         store(head + i, fused(b, load(sin + i, n - j), a * load(cos + i, n - j)), n - j);
         store(head + j, fused(a, load(sin + j, n - j), b * load(cos + j, n - j)), n - j);
     }
+}
+
+static void write_slot(const Step *s, char *page, int64_t slot, const float *k, const float *v) {
+    int64_t D = s->D;
+    char *keys = page + sheet_bytes(s);
+    for (int64_t d = 0; d < D; d++) {
+        if (s->kind == FLOAT32) ((float *)page)[slot * D + d] = v[d], ((float *)keys)[d * PAGE + slot] = k[d];
+        else ((uint16_t *)page)[slot * D + d] = to_half(v[d]);
+        if (s->kind == FLOAT16) ((uint16_t *)keys)[d * PAGE + slot] = to_half(k[d]);
+    }
+    if (s->kind != INT16) return;
+    Four pairs[PARTS(D, PANEL) * PANEL / 2];
+    key_steps(s, page)[slot] = to_int16(k, D, (int16_t *)pairs);
+    for (int64_t i = 0; i < D / 2; i++) ((Four *)keys)[i * PAGE + slot] = pairs[i];
 }
 
 // qkv (N, H + 2 KV, D): finish the queries and keys, and write the keys and values into their pages.
@@ -41,14 +61,8 @@ void write_cache(const Block *b, const Step *s, float *qkv, const Thread *me) {
             if (b->n_turned) rotate(heads + h * D, b->n_turned, b->cos + angles, b->sin + angles);
         }
         for (int64_t g = 0; g < KV; g++) {
-            float *page = (float *)page_of(s, b->layer, g, n, s->positions[n] / PAGE);
-            uint16_t *halves = (uint16_t *)page;
-            const float *k = heads + (H + g) * D, *v = k + KV * D;
-            for (int64_t d = 0; d < D; d++) {
-                int64_t key = (D + d) * PAGE + slot, value = slot * D + d;
-                if (s->half) halves[key] = to_half(k[d]), halves[value] = to_half(v[d]);
-                else page[key] = k[d], page[value] = v[d];
-            }
+            const float *k = heads + (H + g) * D;
+            write_slot(s, page_of(s, b->layer, g, n, s->positions[n] / PAGE), slot, k, k + KV * D);
         }
     }
     barrier(me);
@@ -99,6 +113,14 @@ static const char *first_keys(const Step *s, int32_t layer, int32_t g, const Que
     return page_of(s, layer, g, query->token, MAX(query->first, start) / PAGE) + sheet_bytes(s);
 }
 
+// scores (rows, PAGE) *= steps (PAGE,)
+static void scale_columns(float *scores, int32_t rows, const float *steps) {
+    for (int32_t j = 0; j < PAGE; j += LANES) {
+        vec step = load(steps + j, LANES);
+        for (float *at = scores + j; at < scores + rows * SPAN; at += SPAN) store(at, load(at, LANES) * step, LANES);
+    }
+}
+
 // One query's scores in a span become e^(score - best), and 0 where it does not see. If the best score has risen, what
 // was summed before, in query->sum and y (D,), is scaled down to match.
 static void softmax_span(Query *query, int32_t start, float *scores, float *y, int64_t D) {
@@ -130,11 +152,12 @@ static void softmax_span(Query *query, int32_t start, float *scores, float *y, i
 static void attend_pass(const Block *b, const Step *s, const float *qkv, int32_t g, int64_t first_query, int32_t n,
                         float *mixed) {
     int64_t D = s->D, wide = PARTS(D, PANEL) * PANEL;
-    int32_t G = s->H / s->KV, kind = s->half ? FLOAT16 : FLOAT32, first = INT32_MAX, last = 0;
+    int32_t G = s->H / s->KV, value_kind = s->kind == INT16 ? FLOAT16 : s->kind, first = INT32_MAX, last = 0;
     Query queries[MOST_QUERIES];
     Visit visits[MOST_QUERIES * SPAN_PAGES];
     vec q_space[n * wide / LANES], y_space[n * wide / LANES], score_space[MOST_QUERIES * SPAN / LANES];  // aligned
     float *q = (float *)q_space, *y = (float *)y_space, *scores = (float *)score_space;  // (n, wide) twice; (n, SPAN)
+    float steps[n * wide / GROUP];  // of the queries, if they are codes
 
     float scale = b->q_scale / sqrtf(D);
     for (int32_t i = 0; i < n; i++) {
@@ -145,21 +168,24 @@ static void attend_pass(const Block *b, const Step *s, const float *qkv, int32_t
         first = MIN(first, query->first);
         last = MAX(last, query->last);
         const float *own = qkv + ((int64_t)query->token * (s->H + 2 * s->KV) + query->head) * D;
-        for (int64_t d = 0; d < D; d += LANES) store(q + i * wide + d, load(own + d, D - d) * scale, LANES);
+        if (s->kind == INT16) steps[i * wide / GROUP] = to_int16(own, D, (int16_t *)q + i * wide) * scale;
+        else for (int64_t d = 0; d < D; d += LANES) store(q + i * wide + d, load(own + d, D - d) * scale, LANES);
     }
     memset(y, 0, sizeof y_space);
 
     for (int32_t start = first / SPAN * SPAN; start <= last; start += SPAN) {
         int32_t count = plan_visits(s, b->layer, g, queries, n, start, visits);
         // scores = q @ keys
-        for (const Visit *visit = visits; visit < visits + count; visit++)
+        for (const Visit *visit = visits; visit < visits + count; visit++) {
+            float *own = scores + visit->query * SPAN + visit->column;
             multiply_panel(&(Product){
-                .kind = kind, .rows = visit->count, .K = D,
-                .x = q + visit->query * wide, .x_stride = wide,
-                .w = visit->page + sheet_bytes(s), .w_stride = PAGE,
-                .y = scores + visit->query * SPAN + visit->column, .y_stride = SPAN,
+                .kind = s->kind, .rows = visit->count, .K = D, .steps = steps + visit->query * wide / GROUP,
+                .x = (char *)q + visit->query * wide * input_bytes(s->kind), .x_stride = wide,
+                .w = visit->page + sheet_bytes(s), .w_stride = PAGE, .y = own, .y_stride = SPAN,
                 .ahead = visit + 1 < visits + count ? visit[1].page + sheet_bytes(s) : visits[0].page,
             });
+            if (s->kind == INT16) scale_columns(own, visit->count, key_steps(s, visit->page));
+        }
         for (int32_t i = 0; i < n; i++) softmax_span(queries + i, start, scores + i * SPAN, y + i * wide, D);
 
         // y += scores @ values. Unwritten slots are left out, as they may hold NaN. Channels past D are never read.
@@ -167,11 +193,11 @@ static void attend_pass(const Block *b, const Step *s, const float *qkv, int32_t
         for (const Visit *visit = visits; visit < visits + count; visit++)
             for (int64_t d = 0; d < D; d += PANEL)
                 multiply_panel(&(Product){
-                    .kind = kind, .rows = visit->count, .K = visit->slots, .add_to_y = 1,
+                    .kind = value_kind, .rows = visit->count, .K = visit->slots, .add_to_y = 1,
                     .x = scores + visit->query * SPAN + visit->column, .x_stride = SPAN,
-                    .w = visit->page + d * (s->half ? 2 : 4), .w_stride = D,
+                    .w = visit->page + d * (value_kind == FLOAT16 ? 2 : 4), .w_stride = D,
                     .y = y + visit->query * wide + d, .y_stride = wide,
-                    .ahead = (visit + 1 < visits + count ? visit[1].page : next_keys) + bytes_of(kind, d),
+                    .ahead = (visit + 1 < visits + count ? visit[1].page : next_keys) + bytes_of(value_kind, d),
                 });
     }
 

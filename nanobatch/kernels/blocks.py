@@ -10,8 +10,11 @@ from torch import Tensor
 
 from nanobatch.kernels.bindings import (
     FLOAT,
+    FLOAT16,
+    FLOAT32,
     GELU_TANH,
     INT,
+    INT16,
     LONG,
     PAGE,
     POINTER,
@@ -27,6 +30,7 @@ from nanobatch.kernels.bindings import (
 )
 from nanobatch.kernels.memory import uninitialised
 
+CACHE_KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.int16: INT16}
 SIGMOID, TANH = GELU_TANH + 1, GELU_TANH + 2
 
 
@@ -60,8 +64,14 @@ class Block(Struct):
 
 class Step(Struct):
     _fields_ = fields(
-        (INT, "N H KV D half n_pages n_tables n_kept longest"), (POINTER, "layers tables positions table_at keep")
+        (INT, "N H KV D kind n_pages n_tables n_kept longest"), (POINTER, "layers tables positions table_at keep")
     )
+
+
+def head_width(dtype: torch.dtype, D: int) -> int:
+    """The numbers that a token has in a page of this dtype, for one KV head. int16 adds the key's step, a float32."""
+    assert dtype != torch.int16 or D % 8 == 0
+    return 2 * D + 2 * (dtype == torch.int16)
 
 
 class Stretch:
@@ -107,7 +117,7 @@ def as_floats(x: Tensor) -> Tensor:
 def run_attention(step: Step, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, window: int | None) -> Tensor:
     """An `attend`, as model.py means it. Without k and v, it reads what that layer has written."""
     (N, H, D), width = q.shape, step.pages[layer].shape[1] if 0 <= layer < len(step.pages) else 0
-    KV, rest = divmod(width, 2 * PAGE * D)
+    KV, rest = divmod(width, PAGE * head_width(step.pages[0].dtype, D))
     new = [q.new_empty(N, KV, D)] * 2 if k is None or v is None else [k, v]
     if rest or not KV or H % KV or N != step.N or any(x.shape != (N, KV, D) for x in new) or (window or 0) < 0:
         raise ValueError(f"attention in layer {layer} does not fit the config, by which the KV cache was laid out")

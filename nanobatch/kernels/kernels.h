@@ -29,8 +29,8 @@ typedef struct {
 } Block;
 
 typedef struct {  // a flat run of N tokens, and the KV cache that they see
-    int32_t N, H, KV, D, half, n_pages, n_tables, n_kept, longest;
-    char **layers;  // each (pages, KV, 2, PAGE * D), in float16 if `half`: values (PAGE, D), then keys (D, PAGE)
+    int32_t N, H, KV, D, kind, n_pages, n_tables, n_kept, longest;
+    char **layers;  // each (pages, KV, ...), in numbers of that kind: attention.c has the layout
     int32_t *tables;  // the page tables of all rows, end to end
     int32_t *positions, *table_at;  // (N,): each token's place in its text, and where its row's table starts
     int32_t *keep;  // the tokens that get logits

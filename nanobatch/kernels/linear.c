@@ -34,21 +34,8 @@ static void encode_int16(const Linear *linear, float *x, int64_t n, int32_t N, c
     int16_t *codes = (int16_t *)work->codes + n * stride_of(linear);
     float *steps = work->steps + n * stride_of(linear) / GROUP;
     for (int64_t i = linear->inputs; i < K; i++) x[i] = 0;
-    for (int64_t from = 0; from < K; from += INT16_GROUP) {
-        Sum squares = {0};
-        vec peak = all(0);
-        EACH_PART(i, v, from, MIN(from + INT16_GROUP, K)) {
-            vec value = load(x + i, LANES);
-            squares.part[v] = fused(value, value, squares.part[v]);
-            peak = larger(magnitude(value), peak);
-        }
-        steps[from / INT16_GROUP] = int16_step(largest(peak), total(squares));
-    }
-    for (int64_t from = 0; from < K; from += INT16_GROUP) {
-        float stretch = 1 / steps[from / INT16_GROUP];
-        EACH_PART(i, v, from, MIN(from + INT16_GROUP, K))
-            store_shorts(codes + i, rounded(load(x + i, LANES) * stretch));
-    }
+    for (int64_t from = 0; from < K; from += INT16_GROUP)
+        steps[from / INT16_GROUP] = to_int16(x + from, MIN(INT16_GROUP, K - from), codes + from);
     if (runs_on_amx(INT16, N)) split_for_amx(codes, K);
 }
 
@@ -149,7 +136,7 @@ enum { ON_VECTORS, ON_AMX, AS_TWINS };
 static void sum_panel(const Linear *linear, Range rows, const char *panel, const char *coming, float *sums,
                       int32_t way, const Work *work) {
     int64_t kind = linear->kind, stride = stride_of(linear), K = padded_inputs(kind, linear->inputs);
-    int64_t slices = PARTS(linear->panel_bytes, SLICE_BYTES);
+    int64_t slices = PARTS(linear->panel_bytes, kind == INT4 ? SLICE_BYTES / 2 : SLICE_BYTES);
     int64_t slice = kind == INT16 ? MIN(INT16_GROUP, K) : PARTS(K, slices * GROUP) * GROUP;
     const char *x = kind >= INT16 ? (char *)work->codes : (char *)work->inputs;
     Product product = {.kind = kind, .rows = rows.to - rows.from, .y = sums, .levels = linear->levels,

@@ -9,7 +9,7 @@
 #define PARTS(n, size) (((n) + (size) - 1) / (size))
 
 enum { PANEL = 32, PAGE = 32, GROUP = 32 };  // outputs in a panel; positions in a page; inputs rotated together
-enum { FLOAT32, FLOAT16, INT16, INT8, INT4 };
+enum { FLOAT32, FLOAT16, INT16, INT8, INT4, UNPACKED };  // the last is int4 with a byte for each weight: see tiles.c
 enum { NO_NORM, RMS_NORM, LAYER_NORM };
 enum { NO_ACTIVATION, RELU, SILU, GELU, GELU_TANH };
 
@@ -55,7 +55,8 @@ enum { HALF_GROUP = GROUP / 2 };
 enum { ROWS = REGISTERS * 3 / 8 };  // the most in a tile: at two vectors each, its sums take 3/4 of the registers
 
 // INT16 sums a group of inputs in 32 bits. Its inputs and its weights are each scaled to a Euclidean length of at most
-// INT16_LENGTH, and rounding adds at most 8. So by Cauchy and Schwarz, the sum is within 46308^2 < 2^31.
+// INT16_LENGTH, and rounding adds at most 16, even to a head of 1,024. So by Cauchy and Schwarz, the sum is
+// within 46316^2 < 2^31.
 enum { INT16_GROUP = 256, INT16_LENGTH = 46300 };
 enum { AMX_ROWS = 16, AMX_INPUTS = 64 };  // what AMX multiplies at once
 
@@ -63,6 +64,20 @@ enum { AMX_ROWS = 16, AMX_INPUTS = 64 };  // what AMX multiplies at once
 INLINE float int16_step(float peak, float squares) {
     float for_length = sqrtf(squares + 1e-30f) / INT16_LENGTH;  // 1e-30 outweighs any squares that were rounded to 0
     return MAX(peak / INT16_MAX, for_length) + (squares - squares);
+}
+
+// One group's codes, filled up with zeros to a multiple of 16. Returns their step.
+INLINE float to_int16(const float *x, int64_t n, int16_t *codes) {
+    Sum squares = {0};
+    vec peak = all(0);
+    EACH_PART(i, v, 0, n) {
+        vec value = load(x + i, n - i);
+        squares.part[v] = fused(value, value, squares.part[v]);
+        peak = larger(magnitude(value), peak);
+    }
+    float step = int16_step(largest(peak), total(squares)), stretch = 1 / step;
+    EACH_PART(i, v, 0, n) store_shorts(codes + i, rounded(load(x + i, n - i) * stretch));
+    return step;
 }
 
 // The groups' sums are added up in floats, in order.

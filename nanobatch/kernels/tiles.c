@@ -59,7 +59,7 @@ INLINE void float_steps(int32_t rows, int32_t width, int32_t kind, int32_t n, ve
         EACH_ROW {
             const char *at = t->w + r * t->twin;
             if (r == 0 || t->twin)
-                EACH_VECTOR w[v] = kind == FLOAT16 ? widen(at + v * LANES * size) : (vec)load_bits(at + v * LANES * size);
+                EACH_VECTOR w[v] = kind == FLOAT16 ? widen(at + v * LANES * 2) : (vec)load_bits(at + v * LANES * 4);
             float input = ((const float *)row(x, r))[k];
             EACH_VECTOR sum[r][v] = add_product(sum[r][v], w[v], input);
         }
@@ -84,7 +84,7 @@ INLINE void float_tile(int32_t rows, int32_t width, int32_t kind, int64_t column
     EACH_ROW EACH_VECTOR store(t.y + r * t.y_stride + v * LANES, sum[r][v], LANES);
 }
 
-// The panel is (K / 2, PANEL, 2) int16s, and K is at most one INT16_GROUP.
+// The panel is (K / 2, PANEL, 2) int16s, and K is one group, or one head.
 INLINE void int16_tile(int32_t rows, int32_t width, int64_t column, Product t, Ahead *ahead) {
     enum { RUN = 8 };
     Rows x = rows_of(t.x, rows, t.x_stride * 2);
@@ -101,7 +101,7 @@ INLINE void int16_tile(int32_t rows, int32_t width, int64_t column, Product t, A
         }
     }
     EACH_ROW EACH_VECTOR
-        add_group(t.y + r * PANEL + v * LANES, sum[r][v], t.steps[r * (t.x_stride / GROUP)], t.add_to_y);
+        add_group(t.y + r * t.y_stride + v * LANES, sum[r][v], t.steps[r * (t.x_stride / GROUP)], t.add_to_y);
 }
 
 // The panel is (K / 4, PANEL, 4) bytes, each a weight plus 64.
@@ -125,12 +125,30 @@ INLINE void int8_tile(int32_t rows, int32_t width, int64_t column, Product t, Ah
 
 // For each group the panel has PANEL float16 scales, then (4, PANEL, 4) bytes: inputs 0-15 in their low halves, and
 // 16-31 in their high ones. A code picks one of sixteen levels, which are weights within +-32, plus 64.
-INLINE void int4_tile(int32_t rows, int32_t width, int64_t column, Product t, Ahead *ahead) {
+INLINE ivec int4_weights(const char *group, int64_t k, int64_t column, ivec levels) {
+    ivec pairs = load_bits(group + PANEL * (2 + k % 16) + column * 4);
+    return look_up(levels, (k < 16 ? pairs : pairs >> 4) & 0x0f0f0f0f);
+}
+
+// Where many tiles read a panel, its levels are looked up once. Each group's scales are then followed by
+// (8, PANEL, 4) bytes.
+static void unpack_int4(const Product *t, char *to) {
+    ivec levels = byte_table(t->levels);
+    for (int64_t from = 0; from < t->K; from += GROUP, to += PANEL * (2 + GROUP)) {
+        const char *at = t->w + bytes_of(INT4, from);
+        memcpy(to, at, PANEL * 2);
+        UNROLLED for (int32_t k = 0; k < GROUP; k += 4)
+            UNROLLED for (int32_t column = 0; column < PANEL; column += LANES)
+                store_bits(to + PANEL * (2 + k) + column * 4, int4_weights(at, k, column, levels));
+    }
+}
+
+INLINE void int4_tile(int32_t rows, int32_t width, int32_t kind, int64_t column, Product t, Ahead *ahead) {
     Rows x = rows_of(t.x, rows, t.x_stride);
     ivec levels = byte_table(t.levels);
     if (!t.add_to_y) EACH_ROW EACH_VECTOR store(t.y + r * PANEL + v * LANES, all(0), LANES);
     int64_t offsets_stride = t.x_stride / SMALL_RUN;
-    for (const char *at = t.w; t.K; t.K -= GROUP, at += PANEL * (2 + HALF_GROUP)) {
+    for (const char *at = t.w; t.K; t.K -= GROUP, at += PANEL * (2 + (kind == INT4 ? HALF_GROUP : GROUP))) {
         ivec sum[ROWS][WIDEST], earlier[ROWS][WIDEST], w[WIDEST];
         vec scales[WIDEST];
         prefetch(ahead, PANEL * (2 + HALF_GROUP));
@@ -138,10 +156,8 @@ INLINE void int4_tile(int32_t rows, int32_t width, int64_t column, Product t, Ah
             EACH_ROW EACH_VECTOR sum[r][v] = all_ints(t.offsets[r * offsets_stride]);
             UNROLLED for (int32_t k = from; k < from + SMALL_RUN; k += 4) {
                 at = opaque(at);
-                EACH_VECTOR {
-                    ivec pairs = load_bits(at + PANEL * (2 + k % 16) + (column + v * LANES) * 4);
-                    w[v] = look_up(levels, (k < 16 ? pairs : pairs >> 4) & 0x0f0f0f0f);
-                }
+                EACH_VECTOR w[v] = kind == INT4 ? int4_weights(at, k, column + v * LANES, levels)
+                                                : load_bits(at + PANEL * (2 + k) + (column + v * LANES) * 4);
                 EACH_ROW {
                     Four inputs = load_four(row(&x, r) + k);
                     EACH_VECTOR sum[r][v] = dot_small(sum[r][v], w[v], inputs);
@@ -164,11 +180,11 @@ INLINE void tiles_of(int32_t rows, int32_t kind, Product t, int64_t twin, Ahead 
     t.twin = twin;  // so that the compiler sees where it is 0
     int32_t spare = kind == INT4 ? 5 : 2;  // registers, beside one for each sum and each vector of weights
     int32_t fits = (REGISTERS - spare) / (rows + 1);
-    int32_t width = MIN(WIDEST, fits >= 8 && kind != INT4 ? 8 : fits >= 4 ? 4 : 2);
+    int32_t width = MIN(WIDEST, fits >= 8 && kind < INT4 ? 8 : fits >= 4 ? 4 : 2);
     ahead.pace = PARTS(ahead.pace * width, WIDEST);
 #pragma GCC unroll 1
     for (int64_t column = 0; column < PANEL; column += width * LANES, t.y += width * LANES)
-        if (kind == INT4) int4_tile(rows, width, column, t, &ahead);
+        if (kind >= INT4) int4_tile(rows, width, kind, column, t, &ahead);
         else if (kind == INT8) int8_tile(rows, width, column, t, &ahead);
         else if (kind == INT16) int16_tile(rows, width, column, t, &ahead);
         else float_tile(rows, width, kind, column, t, &ahead);
@@ -187,17 +203,21 @@ TILES(float16_tiles, FLOAT16)
 TILES(int16_tiles, INT16)
 TILES(int8_tiles, INT8)
 TILES(int4_tiles, INT4)
+TILES(unpacked_tiles, UNPACKED)
 
 void multiply_panel(const Product *product) {
     Product t = *product;
     uint32_t tiles = PARTS(product->rows, ROWS);
     Ahead ahead = {t.ahead, PARTS(64, tiles)};
+    _Alignas(64) char unpacked[t.kind == INT4 ? t.K / GROUP * PANEL * (2 + GROUP) : 1];
+    if (t.kind == INT4 && tiles > 2) unpack_int4(product, unpacked), t.w = unpacked;
     for (uint32_t left = product->rows; left; left -= t.rows, tiles--) {
         t.rows = PARTS(left, tiles);  // equal shares, as a tile of few rows is slow
         if (t.kind == FLOAT32) float32_tiles(&t, ahead);
         else if (t.kind == FLOAT16) float16_tiles(&t, ahead);
         else if (t.kind == INT16) int16_tiles(&t, ahead);
         else if (t.kind == INT8) int8_tiles(&t, ahead);
+        else if (t.w == unpacked) unpacked_tiles(&t, ahead);
         else int4_tiles(&t, ahead);
         t.x = (const char *)t.x + t.rows * t.x_stride * input_bytes(t.kind);
         t.y += t.rows * t.y_stride;

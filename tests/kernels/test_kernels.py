@@ -22,6 +22,7 @@ from builds import (
     relative_error,
     run_in_pieces,
     threads,
+    unwritten_pages,
 )
 from torch import nn
 
@@ -109,25 +110,52 @@ def test_the_largest_weights_times_the_largest_inputs_overflow_no_sum(build, bit
 
 
 @pytest.mark.parametrize("window", [None, 40, 300])
-def test_attention_over_many_spans_is_right_and_the_same_in_any_chunks(build, window):
+@pytest.mark.parametrize(
+    ("dtype", "D", "within"), [(torch.float32, 12, 1e-6), (torch.float16, 12, 1e-3), (torch.int16, 40, 4e-4)]
+)
+def test_attention_over_many_spans_is_right_and_the_same_in_any_chunks(build, window, dtype, D, within):
     torch.manual_seed(0)
     T, pages = 600, list(range(19))[::-1]
-    q, k, v = torch.randn(T, 3, 12), torch.randn(T, 1, 12), torch.randn(T, 1, 12)
+    q, k, v = torch.randn(T, 3, D), torch.randn(T, 1, D), torch.randn(T, 1, D)
     k *= torch.linspace(0.5, 4, T)[:, None, None]  # so that later spans bring better scores
 
     def in_chunks(size):
-        layers, parts = [torch.full((19, 2 * 32 * 12), torch.nan)], []
+        layers, parts = [unwritten_pages(19, 32 * in_c.head_width(dtype, D), dtype)], []
         for at in range(0, T, size):
-            step = step_for([Chunk([0] * min(size, T - at), at, pages, 0)], layers, 3, 12)
+            step = step_for([Chunk([0] * min(size, T - at), at, pages, 0)], layers, 3, D)
             parts.append(in_c.run_attention(step, 0, *(x[at : at + size] for x in (q, k, v)), window))
         return torch.cat(parts)
 
     distance = torch.arange(T)[:, None] - torch.arange(T)
-    scores = torch.einsum("thd,sd->hts", q.double(), k[:, 0].double()) / 12**0.5
+    scores = torch.einsum("thd,sd->hts", q.double(), k[:, 0].double()) / D**0.5
     weights = scores.masked_fill((distance < 0) | (distance >= (window or T)), -math.inf).softmax(-1)
     whole = in_chunks(T)
-    assert relative_error(whole, torch.einsum("hts,sd->thd", weights, v[:, 0].double())) < 1e-6
+    assert relative_error(whole, torch.einsum("hts,sd->thd", weights, v[:, 0].double())) < within
     assert torch.equal(whole, in_chunks(1)) and torch.equal(whole, in_chunks(37))
+
+
+def test_an_int16_cache_overflows_no_sum_and_keeps_nan(build):
+    """The widest head, all of whose products have one sign. Each token's own key outscores those before it."""
+    D, step = 1024, Chunk([0] * 3, 0, [0], 0)
+    q, k, v = torch.ones(3, 1, D), torch.tensor([-1.0, 1, torch.nan]).view(3, 1, 1).expand(3, 1, D), torch.rand(3, 1, D)
+    layers = [unwritten_pages(1, 32 * in_c.head_width(torch.int16, D), torch.int16)]
+    mixed = in_c.run_attention(step_for([step], layers, 1, D), 0, q, k, v, None)
+    assert torch.equal(mixed[:2], v[:2].half().float()) and mixed[2].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("bits", "switches", "dtype"),
+    [
+        (16, {}, torch.int16),
+        (8, {}, torch.float16),
+        (16, {"head_dim": 12}, torch.float32),
+        (16, {"qkv_bias": True}, torch.float32),
+        (8, {"rms_norm": False}, torch.float32),
+    ],
+)
+def test_keys_are_rounded_only_where_they_have_no_bias(bits, switches, dtype):
+    plain = {"head_dim": 16, "rms_norm": True, "qkv_bias": False, "rope_frequencies": (), "local_rope_frequencies": ()}
+    assert Runner(quantised(random_model(0, **plain | switches), bits)).layout.dtype == dtype
 
 
 @pytest.mark.parametrize("size", [1, 3, 17, 513, 50257])
@@ -188,7 +216,8 @@ def test_a_child_process_under_address_sanitizer():
 from builds import *
 from test_kernels import kernels, quantised
 for seed in range(20):
-    model = quantised(random_model(seed), 2 << seed % 4) if seed % 4 else random_model(seed)
+    model = random_model(seed, **{"rms_norm": True, "qkv_bias": False} if seed > 7 else {})  # for 16-bit caches
+    model = quantised(model, 2 << seed % 4) if seed % 4 else model
     assert all(Runner(model).blocks)
     vars(kernels.kept).clear()  # or room left from a larger model would hide a fault
     run_in_pieces(model, random_texts(model, seed), seed)

@@ -154,6 +154,12 @@ def test_every_family_is_close_in_int16_and_int8(tmp_path, family):
         errors = (load(folder, "cpu", quantize=kind)[0](ids).detach() - exact).norm(dim=1) / exact.norm(dim=1)
         assert errors.median() < within
 
+    def scores(kind):  # these go through the engine's cache
+        pair = load(folder, "cpu", quantize=kind)
+        return torch.tensor(score(*pair, [{"prompt_ids": [3]}], [ids.tolist()], quiet=True))
+
+    assert (scores("int16") - scores(None)).abs().median() < 0.005
+
 
 def test_without_the_kernels_a_warning_says_slower(tiny_folder):
     with built_for("pytorch"), pytest.warns(UserWarning, match="many times slower") as said:

@@ -24,7 +24,7 @@ pytestmark = [needs_kernels, pytest.mark.cpu]
 
 DIGESTS = {
     "float": "b428aec0fe0943e3",
-    "int16": "3655a4494353f542",
+    "int16": "296dad9e32ea20f5",
     "int8": "d6daf96fa9aa017d",
     "int4": "3e34a4e95cd38c10",
     "gelu": "5373761152294ab8",
@@ -81,7 +81,8 @@ def save_llama(folder, hidden, C=72):
     ("quantize", "trainable"), [(None, True), *((q, False) for q in (None, "int16", "int8", "int4"))]
 )
 def test_results(tmp_path, quantize, trainable):
-    save_llama(tmp_path, hidden=300 if quantize == "int16" else 150)  # more than one of its groups
+    # int16 gets more than one group, and heads whose keys it can hold.
+    save_llama(tmp_path, **{"hidden": 300, "C": 96} if quantize == "int16" else {"hidden": 150})
     model, tokenizer = load(tmp_path, device="cpu", quantize=quantize, trainable=trainable)
     results = generate(model, tokenizer, ROWS, max_new_tokens=12, logprobs=0)
     assert all(result.token_ids and not result.error for result in results)
