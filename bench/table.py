@@ -39,6 +39,8 @@ def measure(contender, model, workloads, device="cpu", dtype="float32", quantize
         return [measure(contender, model, [one], device, dtype, quantize, first, tokens)[0] for one in workloads]
     if quantize == "int16" and contender != "nanobatch":  # its rivals are others' 16-bit weights
         quantize = None
+    elif quantize == "int16":  # --dtype is then for them
+        dtype = "float32"
     python = os.environ[PYTHONS[contender]] if contender in PYTHONS else sys.executable
     environment = os.environ | (FOR_PEERS if contender in (*PYTHONS, "transformers") else {})
     with tempfile.TemporaryDirectory() as folder:
