@@ -12,24 +12,13 @@ from torch import Tensor, nn
 from nanobatch.checkpoint.files import PACKED_KEY, write_json
 from nanobatch.checkpoint.packed_format import write_packed
 from nanobatch.checkpoint.reader import empty_model
-from nanobatch.checkpoint.weights import stacked_rows, stored_names
-from nanobatch.model import (
-    Config,
-    Family,
-    Json,
-    Key,
-    Transformer,
-    find_family,
-    make_config,
-)
+from nanobatch.checkpoint.weights import stacked_rows
+from nanobatch.model import Config, Family, Json, Key, Transformer, find_family, make_config, stored_names
 from nanobatch.models.gemma4 import GemmaConfig
 from nanobatch.models.variants import WideRMSNorm
 
-PREFIXES = {
-    "wte": "transformer.",
-    "word_embeddings": "transformer.",
-    "embed_in": "gpt_neox.",
-}  # by the embedding's name
+# By the embedding's name.
+PREFIXES = {"wte": "transformer.", "word_embeddings": "transformer.", "embed_in": "gpt_neox."}
 
 
 def write_model(model: Transformer, folder: Path) -> None:

@@ -9,10 +9,9 @@ from nanobatch.checkpoint.packed_format import PackedReader, read_settings
 from nanobatch.checkpoint.packing import read_packed
 from nanobatch.checkpoint.reader import Reader, read_model
 from nanobatch.checkpoint.room import check_room
-from nanobatch.checkpoint.weights import stored_names
 from nanobatch.kernels.build import library
 from nanobatch.kernels.quantize import int16_is_faster
-from nanobatch.model import Transformer
+from nanobatch.model import Transformer, stored_names
 from nanobatch.warn import warn
 
 
@@ -25,7 +24,7 @@ def read_for_engine(
     trainable: bool | None,
     quiet: bool,
 ) -> Transformer:
-    """A checkpoint of one of model.py's families."""
+    """A checkpoint of one of our own families."""
     saved = read_settings(folder)
     if saved is None:
         reader = Reader(folder, adapter, devices, dtype, quiet)

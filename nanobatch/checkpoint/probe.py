@@ -149,7 +149,7 @@ def survey(hf: Any) -> tuple[Config, float]:
         n_kv_heads=shapes[0][1],
         head_dim=shapes[0][2],
         mlp_width=0,  # what lies outside attention is transformers' business
-        qkv_bias=any(name.endswith("bias") for name, _ in hf.named_parameters()),  # it may have one: see the runner
+        qkv_bias=any(name.endswith("bias") for name, _ in hf.named_parameters()),  # it may have one: see cache_dtype
         window=next(filter(None, windows), None),
         windowed_layers=tuple(layer for layer, window in enumerate(windows) if window),
     )

@@ -14,8 +14,7 @@ from nanobatch.checkpoint.adapter import Adapter
 from nanobatch.checkpoint.devices import DTYPES
 from nanobatch.checkpoint.files import PACKED_FILE, damaged, quantised_ways, unpickle, weight_files
 from nanobatch.checksums import edited
-from nanobatch.model import Config, Family, Json, Transformer, arrange, standard_name
-from nanobatch.model import stored_names as stored_names
+from nanobatch.model import Config, Family, Json, Transformer, arrange, standard_name, stored_names
 from nanobatch.models.families import NOT_TEXT
 
 JUNK = re.compile(r"(^|\.)((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")  # saved masks and RoPE tables

@@ -17,14 +17,7 @@ from os.path import commonprefix
 from typing import Any
 
 from nanobatch.decode.call_arguments import Arguments, JsonArguments, OtherArguments, Syntax
-from nanobatch.decode.messages import (
-    CALL_ID,
-    NAME,
-    arguments_for_template,
-    made_up_calls,
-    render_answer,
-    source_of,
-)
+from nanobatch.decode.messages import CALL_ID, NAME, arguments_for_template, made_up_calls, render_answer, source_of
 from nanobatch.decode.row import Stops
 from nanobatch.decode.tool_calls import Toolbox
 from nanobatch.request.openai_bodies import arguments_schema

@@ -23,16 +23,7 @@ from nanobatch.kernels import blocks as in_c
 from nanobatch.kernels.bindings import PAGE
 from nanobatch.kernels.packed import PackedLinear, packed_linear
 from nanobatch.kernels.quantize import QuantizedLinear
-from nanobatch.model import (
-    MLP,
-    Attention,
-    Block,
-    Config,
-    Rope,
-    attend_causal,
-    gelu_tanh,
-    rope_tables,
-)
+from nanobatch.model import MLP, Attention, Block, Config, Rope, attend_causal, gelu_tanh, rope_tables
 from nanobatch.models.experts import Experts, MixtureOfExperts
 from nanobatch.models.qwen3_5 import DeltaNet
 from nanobatch.models.variants import PostNormBlock, SharedNormBlock, WideRMSNorm

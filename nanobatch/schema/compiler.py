@@ -18,17 +18,7 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
-from nanobatch.schema import (
-    containers,
-    distinct,
-    ecma,
-    logic,
-    lookaround,
-    negation,
-    numbers,
-    repeats,
-    strings,
-)
+from nanobatch.schema import containers, distinct, ecma, logic, lookaround, negation, numbers, repeats, strings
 from nanobatch.schema.automaton import Automaton, Grammar
 from nanobatch.schema.nodes import (
     EMPTY,
