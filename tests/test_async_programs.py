@@ -28,7 +28,8 @@ def run():
     model, tokenizer = load_stand_in(SMOLLM)
     fed = []
     with (
-        model.embed.register_forward_hook(lambda module, inputs, output: fed.append(inputs[0].numel())),
+        # Under any other hook the cache is emptied whenever the engine is idle, which depends on the threads' timing.
+        model.embed.register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].numel())),
         Recording(model, tokenizer) as engine,
     ):
         reports = asyncio.run(example["triage_all"](engine, example["REVIEWS"][::5]))
